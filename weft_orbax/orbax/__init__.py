@@ -1,0 +1,1 @@
+"""The Orbax adapters. They translate between JAX and the core."""
