@@ -1,0 +1,1 @@
+"""Reading and writing safetensors files, without the library or a framework."""
