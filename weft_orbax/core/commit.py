@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import msgspec
 
 from weft_orbax.core import envelope, manifest, names, workers
+from weft_orbax.core.index import Part
 from weft_orbax.core.manifest import PartEntry, Root, StoreEntry
 from weft_orbax.core.options import Options
 from weft_orbax.core.plan import Plan
@@ -20,7 +21,7 @@ from weft_orbax.errors import (
     WeftError,
     storage_errors,
 )
-from weft_orbax.storage import PathLike
+from weft_orbax.storage import Folder, PathLike
 
 
 class Receipt(msgspec.Struct, frozen=True, array_like=True):
@@ -82,6 +83,17 @@ class Destination:
             root = envelope.load(self.folder, names.ROOT, Root)
             if root is None or root.save != save:
                 self.discard(save)
+
+
+def write_part(folder: Folder, part: Part, meter: Meter) -> PartEntry:
+    """Makes the part durable, along with the names of the packs beside it."""
+    content = envelope.seal(part, folder.path)
+    with contextlib.closing(folder.create(names.part_file(part.save, part.rank))) as file:
+        file.append([content])
+        file.finish()
+    folder.sync()
+    meter.count(written=len(content))
+    return PartEntry(len(content), envelope.checksum(content))
 
 
 def commit(to: Destination, plan: Plan, receipts: Sequence[Receipt], meter: Meter) -> None:

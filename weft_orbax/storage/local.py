@@ -84,6 +84,11 @@ class LocalFolder:
                 os.chmod(self.path, stat.S_IMODE(os.stat(parent.path).st_mode) & ~stat.S_ISVTX)
         parent.sync()
 
+    def rename(self, to: Folder) -> None:
+        """Moves the folder, durably, to an unused or empty place beside it."""
+        os.rename(self.path, to.path)
+        LocalFolder(os.path.dirname(to.path)).sync()
+
     def prune(self) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(self.path)

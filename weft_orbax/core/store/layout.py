@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from weft_orbax.core import names
+from weft_orbax.core import names, steps
 from weft_orbax.core.index import Part
 from weft_orbax.core.manifest import StoreEntry
 from weft_orbax.core.options import Options
@@ -19,7 +19,7 @@ GRACE = 3600.0
 """Seconds between the two scans that must miss a checkpoint before it counts as deleted."""
 
 # Orbax's clean-up removes any directory of a run that lacks this file.
-_KEEP = "commit_success.txt"
+_KEEP = steps.COMMIT_FILE
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -88,10 +88,10 @@ class StoreFolders:
 
     def holds(self, folder: Folder) -> bool:
         """Whether `folder` is a place for one of the store's checkpoints."""
-        return _under(folder, self.root) and not _under(folder, self.home)
+        return under(folder, self.root) and not under(folder, self.home)
 
 
-def _under(folder: Folder, top: Folder) -> bool:
+def under(folder: Folder, top: Folder) -> bool:
     return f"{folder.path}/".startswith(top.path.rstrip("/") + "/")
 
 
