@@ -1,0 +1,158 @@
+"""The snapshot that `async_save` takes before it returns, in a buffer that is used again."""
+
+import collections
+import copy
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint.staging import AsyncStager, DefaultStager, StagingOptions
+from torch.distributed.tensor import DTensor
+
+from weft_orbax.core import buffers
+from weft_orbax.dcp import tensors
+from weft_orbax.dcp.streams import SideStreams
+
+# A save's future completes a moment before its thread lets go of the snapshot.
+_RELEASE_SECONDS = 0.05
+
+
+class _Buffer:
+    def __init__(self, size: int) -> None:
+        (self._memory,) = buffers.allocate([((size,), np.dtype(np.uint8))], "staging")
+        self.bytes = torch.from_numpy(self._memory)
+        self.free = threading.Event()
+        self._pinned_at = 0
+        self._unpin: Callable[[], object] = lambda: None
+
+    def pin(self) -> None:
+        """Registers the memory itself: torch's pinned allocator rounds up to a power of two."""
+        address = self.bytes.data_ptr()
+        # Sending the snapshot to the checkpoint process moves it to shared memory, for good.
+        if address != self._pinned_at:
+            self._unpin()
+            torch.cuda.check_error(
+                torch.cuda.cudart().cudaHostRegister(address, len(self.bytes), 1)
+            )
+            self._pinned_at = address
+            self._unpin = unpin = weakref.finalize(self, _unpin, address, self._memory, self.bytes)
+            unpin.atexit = False
+
+
+def _unpin(address: int, *keep_alive: object) -> None:
+    torch.cuda.cudart().cudaHostUnregister(address)
+
+
+class WeftStager(AsyncStager):
+    """Pass the same one as `async_stager` to each `async_save`. See docs/pytorch.md.
+
+    With `overlap`, `async_save` returns before the copy ends, and the tensors must not change
+    until its `staging_completion` is done.
+    """
+
+    _synchronize_after_execute = False
+
+    def __init__(self, *, overlap: bool = False) -> None:
+        self._overlap = overlap
+        self._buffer: _Buffer | None = None
+
+    def stage(self, state_dict: dict[str, Any]) -> Future[dict[str, Any]] | dict[str, Any]:
+        """The snapshot stays as it is for as long as the dict that holds it is referenced."""
+        found: dict[object, torch.Tensor] = {}
+        _each_tensor(state_dict, lambda t: found.setdefault(_identity(t), t.detach()), lambda v: v)
+        sources = list(found.values())
+        buffer = self._take(max(sum(map(tensors.padded_size, sources)), 1))
+        streams = SideStreams(sources)
+        if streams.on_cuda:
+            buffer.pin()
+        copies = dict(zip(found, tensors.carve(buffer.bytes, sources)))
+        # Unlike a plain dict, this one can be watched.
+        snapshot = collections.OrderedDict(
+            _each_tensor(state_dict, lambda tensor: copies[_identity(tensor)], _copy_other)
+        )
+        weakref.finalize(snapshot, _release, buffer)
+
+        def transfer() -> dict[str, Any]:
+            streams.copy(zip(copies.values(), sources))
+            streams.synchronize()
+            return snapshot
+
+        return _in_background(transfer) if self._overlap else transfer()
+
+    def _take(self, size: int) -> _Buffer:
+        """The last buffer if it will do. One that a save still reads is left to that save."""
+        buffer, self._buffer = self._buffer, None
+        if buffer is None or len(buffer.bytes) < size or not buffer.free.wait(_RELEASE_SECONDS):
+            del buffer
+            buffer = _Buffer(size)
+        buffer.free.clear()
+        self._buffer = buffer
+        return buffer
+
+    def close(self) -> None:
+        """Frees the buffer, once no save is reading it."""
+        self._buffer = None
+
+
+def _release(buffer: _Buffer) -> None:
+    buffer.free.set()
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    """Equal for tied weights, which are then copied once."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _is_plain(value: object) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_quantized or value.is_nested or value.is_meta)
+        and not (value.is_conj() or value.is_neg())
+    )
+
+
+def _each_tensor(
+    value: Any, on_tensor: Callable[[torch.Tensor], torch.Tensor], on_other: Callable[[Any], Any]
+) -> Any:
+    """A copy of the containers that DCP looks into, with each leaf replaced."""
+    if _is_plain(value):
+        return on_tensor(value)
+    if isinstance(value, DTensor) and _is_plain(value._local_tensor):
+        # DTensor.from_local would move the tensor back to the mesh's device.
+        return DTensor(on_tensor(value._local_tensor), value._spec, requires_grad=False)
+    if isinstance(value, Mapping):
+        mapped: Any = copy.copy(value) if isinstance(value, dict) else {}
+        for key, item in value.items():
+            mapped[key] = _each_tensor(item, on_tensor, on_other)
+        return mapped
+    if isinstance(value, list):
+        return [_each_tensor(item, on_tensor, on_other) for item in value]
+    return on_other(value)
+
+
+def _copy_other(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return copy.deepcopy(value)
+    if not tensors.is_wrapper(value) and type(value) is torch.Tensor:
+        return value.detach().clone()
+    staged: Any = DefaultStager(StagingOptions(False, False, False, False)).stage({"": value})
+    return staged[""]
+
+
+def _in_background(task: Callable[[], dict[str, Any]]) -> Future[dict[str, Any]]:
+    future: Future[dict[str, Any]] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(task())
+        except BaseException as failure:
+            future.set_exception(failure)
+
+    threading.Thread(target=run, name="weft-stager").start()
+    return future
