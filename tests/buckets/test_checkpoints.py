@@ -162,12 +162,11 @@ def test_collection(bucket, state, objects):
     assert not objects(bucket, ".pack")
 
 
-def test_copies_leave_the_store_behind(s3, gs_server, state, tmp_path):
-    elsewhere = s3.replace("s3://", "gs://")
+def test_copies_leave_the_store_behind(s3, gs, state, tmp_path):
     weft.save(f"{s3}/1", state, store_root=s3)
-    weft.Store(s3).copy("1", f"{elsewhere}/1")
+    weft.Store(s3).copy("1", f"{gs}/1")
     weft.Store(s3).remove("1")
-    weft.Store(elsewhere).copy("1", tmp_path / "1")
+    weft.Store(gs).copy("1", tmp_path / "1")
     assert_equal(weft.open(tmp_path / "1").read(), state)
 
 

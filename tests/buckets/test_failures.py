@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import weft_orbax as weft
-from tests.fixtures.servers import BUCKET, address, new_prefix, port_of
+from tests.fixtures.servers import BUCKET, address, port_of
 from weft_orbax.storage import open_folder
 
 STATE = {"w": np.arange(10)}
@@ -79,8 +79,8 @@ def test_a_denied_bucket(gs_server):
     refuse_everything(0, "gs://denied/run", {})
 
 
-def test_a_listing_that_is_refused_midway(gs_server):
-    folder = open_folder(f"{new_prefix('gs')}/expiring")
+def test_a_listing_that_is_refused_midway(gs):
+    folder = open_folder(f"{gs}/expiring")
     for number in range(101):
         folder.replace(str(number), b"")
     with pytest.raises(PermissionError, match="the listing got HTTP status 401"):
