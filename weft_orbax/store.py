@@ -53,7 +53,7 @@ class Store:
         with storage_errors(f"removing {folder.path}"):
             store = layout.enclosing(folder)
             saves = removal.remove(folder)
-            return store and collect(store, removed=saves)
+            return collect(store, removed=saves) if store else None
 
     def gc(self, dry_run: bool = False, grace: float = layout.GRACE) -> Collected:
         """Frees the packs that no checkpoint in the whole store needs.

@@ -1,7 +1,7 @@
 """The two ends of a save: the place that it goes to, and the root that makes it a checkpoint."""
 
 import contextlib
-import time
+import errno
 from collections.abc import Sequence
 
 import msgspec
@@ -73,6 +73,9 @@ class Destination:
         with contextlib.suppress(OSError):
             files = [file for file in self.folder.list().files if names.save_of(file) == save]
             workers.request_each(self.folder, self.folder.delete, files)
+        # If garbage has filled the disk, no commit will come to collect it.
+        if self.store and not self.folder.remote:
+            collect.collect_if_due(self.store)
 
     def abandon(self, save: str) -> None:
         """Cleans up after a failed save, unless it got as far as its root.
@@ -114,14 +117,19 @@ def commit(to: Destination, plan: Plan, receipts: Sequence[Receipt], meter: Mete
             to.discard(save)
             raise
 
-        # The commit point. If it fails, the write may still take effect, so nothing is removed.
-        folder.replace(names.ROOT, content)
+        # The commit point. After most failures the write may still take effect, so all is kept.
+        try:
+            folder.replace(names.ROOT, content)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                to.abandon(save)
+            raise
         meter.count(written=len(content))
 
         # A collection that scanned before the root was there may be retiring our records.
         try:
             refs = lease.confirm(store, writers) if store else []
-        except BaseException:
+        except AbortedError:
             if previous is None:
                 folder.delete(names.ROOT)
                 folder.sync()
@@ -171,7 +179,9 @@ def _sweep(to: Destination, save: str, previous: bytes | None) -> None:
     for file in to.folder.list().files:
         if (other := names.save_of(file)) and other != save:
             others.setdefault(other, []).append(file)
-    long_ago = time.time() - layout.GRACE
+    # Our own part tells the time on the storage's clock, which may not be this host's.
+    part = to.folder.stat(names.part_file(save, 0)) if others.keys() - {replaced} else None
+    long_ago = (part.modified or 0) - layout.GRACE if part else 0
     for other, files in others.items():
         stats = map(to.folder.stat, files)
         if other == replaced or all(s and s.modified and s.modified < long_ago for s in stats):

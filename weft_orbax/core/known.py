@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,7 @@ class Sighting:
 
 _lock = threading.Lock()
 _sightings: list[Sighting] = []  # Newest first.
+_arrived: weakref.WeakSet[Sighting] = weakref.WeakSet()
 
 
 def remember(sighting: Sighting) -> None:
@@ -66,7 +68,9 @@ def recall(remote: bool) -> list[Sighting]:
         found = [s for s in _sightings if s.checkpoint.remote == remote]
     gone = set() if remote else {s for s in found if not _still_there(s)}
     with _lock:
-        _sightings[:] = [s for s in _sightings if s not in gone]
+        # One that was never there may be waiting for Orbax to rename its step into place.
+        _sightings[:] = [s for s in _sightings if s not in gone or s not in _arrived]
+        _arrived.update(s for s in found if s not in gone)
     return [s for s in found if s not in gone]
 
 

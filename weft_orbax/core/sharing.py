@@ -30,6 +30,8 @@ class Sharing:
         self._run = _run_of(final)
         possible = options.share and (shelf.store or not final.remote)
         self._sightings = known.recall(final.remote) if possible else []
+        # This run's come first. Another's copy of a tile may be where no link can reach.
+        self._sightings.sort(key=lambda sighting: _run_of(sighting.checkpoint) != self._run)
         self._origins: dict[str, PackFile] = {}
 
     def find(self, id_: bytes) -> Stored | None:
@@ -116,5 +118,6 @@ class Sharing:
 
 
 def _run_of(checkpoint: Folder) -> str:
-    """The same for all steps of a run: the path above the last folder with a number in its name."""
-    return re.sub(r"/[^/]*\d[^/]*(/\D*)?$", "", checkpoint.path)
+    """The same for all steps of a run: the path above the folder that bears the step's number."""
+    above, numbered = re.subn(r"/\d+(/[^/]*[^/\d][^/]*)?$", "", checkpoint.path)
+    return above if numbered else re.sub(r"/[^/]*\d[^/]*(/\D*)?$", "", above)

@@ -40,17 +40,15 @@ class Shelf:
 
     def hold(self, pack: str, file: PackFile) -> None:
         self.held[pack] = file
-        # The checkpoint's link comes first, so the store's is never the only one. If the store
-        # doesn't get its link, only sharing suffers.
-        if self.store and file.folder == self.folder:
-            self.store.packs.link(layout.pack_file(pack), self.folder, file.name)
 
     def adopt(self, packs: Mapping[str, PackFile]) -> None:
         """Holds those of `packs` that can be held, and are still as this process last saw them."""
         unlinked = {}
         for pack, file in packs.items():
             name = self._file_name(pack, self.folder)
-            if not self.folder.link(name, file.folder, file.name):
+            if not self.folder.link(name, file.folder, file.name) and not (
+                self.store and self.folder.link(name, self.store.packs, layout.pack_file(pack))
+            ):
                 unlinked[pack] = file.size
             elif (stat := self.folder.stat(name)) and stat.version == file.version:
                 self.hold(pack, file._replace(folder=self.folder, name=name))
@@ -67,12 +65,21 @@ class Shelf:
         for pack in self.held.keys() - dict(part.packs).keys():
             if (file := self.held.pop(pack)).folder == self.folder:
                 self.folder.delete(file.name)
-        if self._home != self.folder:
-            self._home.sync()
+        # Also for packs that it only claimed: whoever linked those into the store had no need to.
+        if self.store and any(file.folder != self.folder for file in self.held.values()):
+            self.store.packs.sync()
 
     def publish(self, tiles: Tiles, hooks: list[str]) -> None:
+        """Offers the checkpoint's packs and tiles to the store's other writers."""
         assert self._lease
-        needs = {pack: f.size for pack, f in self.held.items() if f.folder != self.folder}
+        needs = {}
+        for pack, file in self.held.items():
+            if file.folder != self.folder:
+                needs[pack] = file.size
+            else:
+                # Only now, so that a failed save leaves nothing here. Without this link, only
+                # sharing suffers.
+                self._lease.store.packs.link(layout.pack_file(pack), self.folder, file.name)
         self._lease.close(needs, tiles, hooks)
 
     def lost(self) -> list[str]:

@@ -119,7 +119,8 @@ def _store_packs(store: StoreFolders) -> dict[str, _Copy]:
 
 
 def _holdings(folder: Folder, shelved: dict[str, _Copy], options: Options) -> _Holdings:
-    own, borrowed = set(), set()
+    own: set[_Copy] = set()
+    borrowed: set[_Copy] = set()
     try:
         reader = Reader(folder, options)
         for pack, file in reader.packs().items():

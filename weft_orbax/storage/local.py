@@ -14,7 +14,7 @@ from weft_orbax.storage.folder import Bytes, Folder, Listing, Stat
 T = TypeVar("T")
 
 _MOST_CHUNKS = 1024  # IOV_MAX
-_NO_DIRECTORY_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EACCES}
+_NO_DIRECTORY_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EACCES, errno.EROFS}
 
 
 def _describe(status: os.stat_result) -> Stat:
@@ -36,7 +36,7 @@ def _unstale(attempt: Callable[[], T]) -> T:
 class LocalFile:
     def __init__(self, path: str) -> None:
         # No O_EXCL: names are random, and a retransmitted NFS create would fail on its own file.
-        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        self._fd = _unstale(lambda: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666))
         self._path = path
 
     def append(self, chunks: Sequence[Bytes]) -> None:
@@ -75,13 +75,20 @@ class LocalFolder:
 
     def make(self, like_parent: bool = False) -> None:
         parent = self.parent()
-        if parent is None or os.path.isdir(self.path):
+        if parent is None:
             return
-        parent.make()
-        os.makedirs(self.path, exist_ok=True)
+        if not os.path.isdir(parent.path):
+            parent.make()
+        _unstale(lambda: os.makedirs(self.path, exist_ok=True))
         if like_parent:
-            with contextlib.suppress(OSError):  # Another user made it first, or modes are fixed.
-                os.chmod(self.path, stat.S_IMODE(os.stat(parent.path).st_mode) & ~stat.S_ISVTX)
+            model = os.stat(parent.path)
+            mode = stat.S_IMODE(model.st_mode) & ~stat.S_ISVTX
+            # Either may be refused: another user made it first, or the mount fixes modes.
+            with contextlib.suppress(OSError):
+                os.chown(self.path, -1, model.st_gid)
+            with contextlib.suppress(OSError):
+                os.chmod(self.path, mode | stat.S_ISGID if mode & stat.S_IWGRP else mode)
+        # Even if it was there: whoever made it may not have synced it.
         parent.sync()
 
     def rename(self, to: Folder) -> None:
@@ -158,7 +165,12 @@ class LocalFolder:
                 file.append([content])
                 if durable:
                     file.finish()
-            os.replace(self._at(temporary), self._at(name))
+            try:
+                _unstale(lambda: os.replace(self._at(temporary), self._at(name)))
+            except FileNotFoundError:
+                # A retransmitted NFS rename fails on its own success.
+                if self.read(name, len(content) + 1) != content:
+                    raise
         except BaseException:
             with contextlib.suppress(OSError):
                 self.delete(temporary)

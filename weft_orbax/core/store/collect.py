@@ -1,10 +1,11 @@
 """Collection: freeing the packs that no checkpoint needs. `lease` is the writer's side."""
 
+import collections
 import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -16,10 +17,12 @@ from weft_orbax.core.store.layout import (
     Marker,
     Needs,
     Record,
+    Stamp,
     StoreFolders,
     pack_file,
     stems,
 )
+from weft_orbax.core.store.scan import Scan, scan
 from weft_orbax.errors import CorruptError, WeftError
 from weft_orbax.storage import Folder
 
@@ -48,15 +51,18 @@ class Tally(msgspec.Struct, frozen=True):
     seconds: float = 0.0
 
 
-class Stamp(msgspec.Struct, frozen=True):
-    """`refs/<writer>.missing`: when a scan first missed the record's checkpoint."""
-
-    time: float
-
-
 class _Reference(NamedTuple):
     save: str
     needs: Needs
+
+
+class _Absence(NamedTuple):
+    """A record whose checkpoint a scan didn't find."""
+
+    files: int
+    """How many files its save has. While that changes, it is being written or moved."""
+    seconds: float | None
+    """How long it has been so. None if no earlier scan saw the same."""
 
 
 def collect(
@@ -66,51 +72,55 @@ def collect(
 
     The saves in `removed` were deleted on purpose, and get no grace.
     """
-    started, run = time.monotonic(), names.new_id()
+    started = time.monotonic()
     files = store.refs.list().files
     references = _references(store, files)
-    now = time.time() if dry_run else _storage_time(store, run)
-    missed = set(stems(files, "missing"))
-    overdue = {
-        writer
-        for writer, reference in references.items()
-        if reference.save in removed or (writer in missed and _age(store, writer, now) >= grace)
-    }
+    packs = stems(store.packs.list().files, "pack")
+    now = time.time() if dry_run else _storage_time(store)
 
-    # The marker precedes the scan, so a save that commits too late to be found sees it, and fails.
-    with _marked(store, run, [] if dry_run else overdue):
-        rooted, leftovers, scan_error = _scan(store)
-        absent = {w for w, r in references.items() if r.save not in rooted and not scan_error}
-        retired = {writer: references.pop(writer) for writer in absent & overdue}
-        if not dry_run:
-            _retire(store, retired, references, leftovers)
-    if not dry_run:
-        for writer in absent - overdue - missed:
-            envelope.store(store.refs, f"{writer}.missing", Stamp(now), durable=False)
-        for writer in missed - absent if not scan_error else []:
-            store.refs.delete(f"{writer}.missing")
+    def search() -> tuple[Scan, dict[str, _Absence], set[str]]:
+        found = scan(store)
+        absent = _absences(store, references, packs, found, now)
+        overdue = set()
+        for writer, absence in absent.items():
+            save = references[writer].save
+            # Hurrying either side of an overwrite could cost the checkpoint that it replaces.
+            wait = max(grace, GRACE) if save in found.displaced else 0 if save in removed else grace
+            if (absence.seconds or 0) >= wait:
+                overdue.add(writer)
+        return found, absent, overdue
 
-    garbage = _unneeded(store, stems(store.packs.list().files, "pack"), references)
+    found, absent, overdue = search()
+    if overdue and not dry_run:
+        # A save that commits from now on sees the marker, and fails. One that came to commit
+        # before has its root up or its stamp down, and the second search spares it.
+        with _marked(store, overdue):
+            found, absent, still_overdue = search()
+            overdue = _retire(store, overdue & still_overdue, references, found)
+    retired = [references.pop(writer) for writer in overdue]
+
+    garbage = _unneeded(store, packs, references)
     if garbage and not dry_run:
         # Once the marker is up, no writer takes these packs. Those that took one before have
         # published their need, and the second reading finds it.
-        run = names.new_id()
-        with _marked(store, run, garbage):
-            garbage = _unneeded(store, garbage, _references(store, lease.fresh_listing(store, run)))
+        with _marked(store, garbage):
+            garbage = _unneeded(store, garbage, _references(store, lease.fresh_listing(store)))
             workers.request_each(store.packs, store.packs.delete, map(pack_file, garbage))
             store.packs.sync()
+
+    # The bookkeeping comes after the freeing, since on a full disk it needs the room.
+    waiting = {writer: absence for writer, absence in absent.items() if writer in references}
     if not dry_run:
-        _tidy(store, files, now, max(grace, GRACE))
-        records = len(references)
-        tally = Tally(
-            records, records - len(absent - overdue), time.time(), time.monotonic() - started
-        )
+        if not found.error:
+            _stamp(store, waiting, stems(files, "missing"), now + time.monotonic() - started)
+        _tidy(store, files, found, now - max(grace, GRACE))
+        seconds = time.monotonic() - started
+        tally = Tally(len(references), len(references) - len(waiting), time.time(), seconds)
         envelope.store(store.home, _TALLY, tally, durable=False)
 
-    sizes = {pack: size for r in retired.values() for pack, size in r.needs.packs.items()}
+    sizes = {pack: size for reference in retired for pack, size in reference.needs.packs.items()}
     freed = sum(size or sizes.get(pack, 0) for pack, size in garbage.items())
-    waiting = {references[writer].save for writer in absent - overdue}
-    return Collected(len(garbage), freed, len(waiting), scan_error)
+    return Collected(len(garbage), freed, len({references[w].save for w in waiting}), found.error)
 
 
 def collect_if_due(store: StoreFolders, records: int | None = None) -> None:
@@ -118,16 +128,21 @@ def collect_if_due(store: StoreFolders, records: int | None = None) -> None:
 
     `records` is how many the store has now; None, at the end of a run, skips that test.
     """
+    problem: object = None
     try:
         last = Tally()
-        with contextlib.suppress(CorruptError):
+        with contextlib.suppress(CorruptError, PermissionError):
             last = envelope.load(store.home, _TALLY, Tally) or last
         enough = max(last.live // 8, 8 if store.home.remote else 1)
         grown = records is None or abs(records - last.records) >= enough
         if grown and (last.seconds < 0.1 or abs(time.time() - last.ended) > 20 * last.seconds):
-            collect(store)
+            problem = collect(store).scan_error
     except (OSError, WeftError) as error:
-        _log.warning("%s: collection failed; checkpoints are unharmed: %s", store.root.path, error)
+        problem = error
+    if problem:
+        _log.warning(
+            "%s: collection didn't finish; checkpoints are unharmed: %s", store.root.path, problem
+        )
 
 
 def _references(store: StoreFolders, files: Sequence[str]) -> dict[str, _Reference]:
@@ -146,68 +161,64 @@ def _references(store: StoreFolders, files: Sequence[str]) -> dict[str, _Referen
     }
 
 
-def _storage_time(store: StoreFolders, run: str) -> float:
+def _storage_time(store: StoreFolders) -> float:
     """The time on the clock that stamps files, since hosts' clocks may disagree."""
     if store.refs.remote:
         return time.time()
-    store.refs.replace(f"{run}.tmp", b"", durable=False)
-    stat = store.refs.stat(f"{run}.tmp")
-    store.refs.delete(f"{run}.tmp")
+    with lease.probe(store) as name:
+        stat = store.refs.stat(name)
     return (stat and stat.modified) or time.time()
 
 
-def _age(store: StoreFolders, writer: str, now: float) -> float:
-    """How long the writer's checkpoint has been missing; negative if it no longer is."""
-    name = f"{writer}.missing"
-    if (stat := store.refs.stat(name)) and stat.modified:
-        return max(now - stat.modified, 0)
-    stamp = envelope.load(store.refs, name, Stamp)
-    return max(now - stamp.time, 0) if stamp else -1
+def _absences(
+    store: StoreFolders,
+    references: dict[str, _Reference],
+    packs: Sequence[str],
+    found: Scan,
+    now: float,
+) -> dict[str, _Absence]:
+    files = collections.Counter({save: len(left) for save, left in found.leftovers.items()})
+    files.update(references[w].save for w in map(names.writer_of, packs) if w in references)
+
+    def absence(writer: str) -> _Absence:
+        count, stamp = files[references[writer].save], None
+        # A power cut may have emptied it, or another user may keep it private.
+        with contextlib.suppress(CorruptError, PermissionError):
+            stamp = envelope.load(store.refs, f"{writer}.missing", Stamp)
+        return _Absence(count, max(now - stamp.time, 0) if stamp and stamp.files == count else None)
+
+    writers = [w for w, r in references.items() if r.save not in found.rooted and not found.error]
+    return dict(zip(writers, workers.request_each(store.refs, absence, writers)))
 
 
 @contextlib.contextmanager
-def _marked(store: StoreFolders, run: str, condemned: Collection[str]) -> Iterator[None]:
-    if not condemned:
-        yield
-        return
-    envelope.store(store.refs, f"{run}.marker", Marker(sorted(condemned)))
+def _marked(store: StoreFolders, condemned: Iterable[str]) -> Iterator[None]:
+    name = f"{names.new_id()}.marker"
+    envelope.store(store.refs, name, Marker(sorted(condemned)))
     yield
     # After a failure the marker stays, since a delete that timed out may yet take effect.
-    store.refs.delete(f"{run}.marker")
-
-
-def _scan(store: StoreFolders) -> tuple[set[str], dict[str, list[tuple[Folder, str]]], str | None]:
-    """The saves whose files lie beside a root, the files of the others, and any error."""
-    rooted: set[str] = set()
-    leftovers: dict[str, list[tuple[Folder, str]]] = {}
-    try:
-        for folder, files in store.root.walk():
-            saves = {file: save for file in files if (save := names.save_of(file))}
-            if names.ROOT in files:
-                rooted.update(saves.values())
-            elif store.holds(folder):
-                for file, save in saves.items():
-                    leftovers.setdefault(save, []).append((folder, file))
-    except OSError as error:
-        return rooted, leftovers, str(error)
-    return rooted, leftovers, None
+    store.refs.delete(name)
 
 
 def _retire(
-    store: StoreFolders,
-    retired: dict[str, _Reference],
-    living: dict[str, _Reference],
-    leftovers: dict[str, list[tuple[Folder, str]]],
-) -> None:
-    heirs = {hook: writer for writer, r in living.items() for hook in r.needs.hooks}
-    hints.point(store, {hook: heirs.get(hook) for r in retired.values() for hook in r.needs.hooks})
-    for save in {reference.save for reference in retired.values()}:
-        for folder, file in leftovers.get(save, []):
-            with contextlib.suppress(PermissionError):
+    store: StoreFolders, writers: set[str], references: dict[str, _Reference], found: Scan
+) -> set[str]:
+    """Removes the writers' records, and before them what their saves left. Gives those removed."""
+    barred = set()
+    for save in {references[writer].save for writer in writers}:
+        try:
+            for folder, file in found.leftovers.get(save, []):
                 folder.delete(file)
-    workers.request_each(store.refs, lambda writer: lease.release(store, writer), retired)
-    if retired:
-        store.refs.sync()
+        except PermissionError:
+            barred.add(save)  # Its record stays, so that a collection by its owner finds them.
+    writers = {writer for writer in writers if references[writer].save not in barred}
+    heirs = {hook: w for w, r in references.items() if w not in writers for hook in r.needs.hooks}
+    hints.point(
+        store, {hook: heirs.get(hook) for w in writers for hook in references[w].needs.hooks}
+    )
+    workers.request_each(store.refs, lambda writer: lease.erase(store, writer), writers)
+    store.refs.sync()
+    return writers
 
 
 def _unneeded(
@@ -221,20 +232,44 @@ def _unneeded(
     return {pack: stat.size for pack, stat in zip(loose, stats) if stat and stat.links == 1}
 
 
-def _tidy(store: StoreFolders, files: Sequence[str], now: float, grace: float) -> None:
+def _stamp(
+    store: StoreFolders, waiting: dict[str, _Absence], stamped: Sequence[str], now: float
+) -> None:
+    """Starts the grace period of those newly missed, and ends it for those found again."""
+
+    def start(writer: str) -> None:
+        stamp = Stamp(now, waiting[writer].files)
+        envelope.store(store.refs, f"{writer}.missing", stamp, durable=False)
+
+    ended = [f"{writer}.missing" for writer in stamped if writer not in waiting]
+    workers.request_each(store.refs, store.refs.delete, ended)
+    workers.request_each(store.refs, start, [w for w in waiting if waiting[w].seconds is None])
+
+
+def _tidy(store: StoreFolders, files: Sequence[str], found: Scan, long_ago: float) -> None:
     """Removes the small files that killed processes left."""
+
+    def old(folder: Folder, name: str) -> bool:
+        stat = folder.stat(name)
+        return stat is not None and (stat.modified is None or stat.modified < long_ago)
+
     for run, marker in lease.markers(store, files).items():
-        # Its collection may only be paused, so a marker stays while anything that it names does.
-        if not any(
+        # Its collection may only be paused, so a marker stays while anything that it names does,
+        # and for long enough that no checkpoint is still about to link such a pack back.
+        if old(store.refs, f"{run}.marker") and not any(
             store.packs.stat(pack_file(name)) or store.refs.stat(f"{name}.record")
             for name in marker.condemned
         ):
             store.refs.delete(f"{run}.marker")
-    for writer in {*stems(files, "needs"), *stems(files, "missing")} - {*stems(files, "record")}:
-        if not store.refs.stat(f"{writer}.record"):
-            lease.release(store, writer)
-    for folder in [] if store.home.remote else [store.home, store.refs, store.index]:
-        for name in folder.list().files:
-            stat = folder.stat(name) if name.endswith(".tmp") else None
-            if stat and stat.modified and now - stat.modified > grace:
+    drafts = list(found.drafts)
+    index = [] if store.home.remote else store.index.list().files
+    if not store.home.remote:
+        listings = {store.home: store.home.list().files, store.refs: files, store.index: index}
+        drafts += [(f, name) for f in listings for name in listings[f] if name.endswith(".tmp")]
+    for folder, name in drafts:
+        with contextlib.suppress(PermissionError):
+            if old(folder, name):
                 folder.delete(name)
+    for writer in {*stems(files, "needs"), *stems(index, "tiles")} - {*stems(files, "record")}:
+        if not store.refs.stat(f"{writer}.record"):
+            lease.erase(store, writer)

@@ -42,6 +42,14 @@ class Needs(msgspec.Struct, frozen=True):
     """The hints that lead to its tiles."""
 
 
+class Stamp(msgspec.Struct, frozen=True):
+    """`refs/<writer>.missing`: when a scan first missed the record's checkpoint."""
+
+    time: float
+    files: int
+    """How many files the save had then."""
+
+
 class Marker(msgspec.Struct, frozen=True):
     """`refs/<collection>.marker`: the packs or records that a collection is about to delete."""
 
