@@ -16,10 +16,11 @@ from weft_orbax.sources import open_source
 from weft_orbax.storage import PathLike
 
 
-def open(path: PathLike, **options: Any) -> Checkpoint:
+def open(path: PathLike, *, mapping: Any = None, **options: Any) -> Checkpoint:
     """Opens the checkpoint at `path`. No array data is read until it is asked for."""
     chosen = Options.of(options)
-    return Checkpoint(open_source(path, chosen), chosen)
+    source = open_source(path, chosen)
+    return Checkpoint(source if mapping is None else mapping.apply(source), chosen)
 
 
 def save(

@@ -5,12 +5,8 @@ import functools
 from collections.abc import Sequence
 
 from weft_orbax.core.leaves import Leaf, Value
-from weft_orbax.core.tree import Path, dotted
+from weft_orbax.core.tree import Path, dotted, names
 from weft_orbax.errors import MismatchError, MissingLeafError
-
-
-def _names(path: Path) -> tuple[object, ...]:
-    return tuple([key.name for key in path])
 
 
 def is_empty(leaf: Leaf) -> bool:
@@ -26,7 +22,7 @@ class Matcher:
         self._where = where
         # The kinds of container don't count: a list may be restored into a tuple, and a dict into
         # a dataclass.
-        self._by_keys = {_names(leaf.path): leaf for leaf in leaves}
+        self._by_keys = {names(leaf.path): leaf for leaf in leaves}
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[Leaf]]:
@@ -37,7 +33,7 @@ class Matcher:
 
     def match(self, paths: Sequence[Path]) -> list[Leaf | None]:
         """The leaf for each target path: the one with its keys, or else with its dotted name."""
-        found = [self._by_keys.get(_names(path)) for path in paths]
+        found = [self._by_keys.get(names(path)) for path in paths]
         taken = set(found)
         for position, path in enumerate(paths):
             if found[position] is None and (leaf := self.named(dotted(path))) not in taken:
@@ -48,7 +44,7 @@ class Matcher:
     def named(self, name: str) -> Leaf | None:
         leaves = self._by_name.get(name, [])
         if len(leaves) > 1:
-            choices = " or ".join(str(_names(leaf.path)) for leaf in leaves)
+            choices = " or ".join(str(names(leaf.path)) for leaf in leaves)
             raise MismatchError(f"{self._where}: {name} is ambiguous; use the keys {choices}")
         return leaves[0] if leaves else None
 

@@ -28,6 +28,7 @@ class Options:
     delta: bool = False
     fingerprint: str | None = None
     memory_limit: int | None = None
+    snapshot_limit: int | None = None
     threads: int | None = None
     timeout: float | None = None
     progress: Callable[[int, int], object] | None = None
@@ -45,6 +46,7 @@ class Options:
         self._require("delta", bool, "True or False")
         self._require("fingerprint", str | None, "a string")
         self._require("memory_limit", int | None, "a number of bytes, 32 MiB or more", WORKER_BYTES)
+        self._require("snapshot_limit", int | None, "a positive number of bytes", 1)
         self._require("threads", int | None, "1 or more", 1)
         self._require("timeout", int | float | None, "a positive number of seconds", 1e-3)
         if self.progress is not None and not callable(self.progress):
@@ -69,6 +71,10 @@ class Options:
     @property
     def memory(self) -> int:
         return self.memory_limit or min(256 * MIB * _cores(), 4096 * MIB)
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return self.snapshot_limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
     def workers(self, folder: Folder) -> int:
         """Workers wait for storage as well as compute, so there are more of them than cores."""

@@ -42,6 +42,10 @@ def dotted(path: Path) -> str:
     return ".".join([str(key.name) for key in path])
 
 
+def names(path: Path) -> tuple[KeyName, ...]:
+    return tuple([key.name for key in path])
+
+
 def flatten(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """The leaves of nested mappings, sequences and dataclasses. Empty containers are leaves."""
     if len(path) > MAX_DEPTH:
