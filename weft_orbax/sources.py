@@ -2,7 +2,7 @@
 
 import re
 
-from weft_orbax.core import names
+from weft_orbax.core import names, steps
 from weft_orbax.core.options import Options
 from weft_orbax.core.read import Reader
 from weft_orbax.core.source import Source, check_fingerprint
@@ -23,16 +23,18 @@ def open_source(path: PathLike, options: Options) -> Source:
     except NotFoundError:
         with storage_errors(f"reading {folder.path}"):
             found = index.find(path, options)
-            if not found and (inside := _inside(folder, depth=2)):
-                raise NotFoundError(
-                    f"{folder.path}: no checkpoint here, but there are some inside it; open "
-                    + " or ".join(inside[:_MOST_HINTS])
-                ) from None
+            if not found and (inside := marked_inside(folder, [names.ROOT])):
+                raise look_inside(folder, inside) from None
         if not found:
             raise
         source = SafetensorsSource(*found, options)
     check_fingerprint(source, options.fingerprint)
     return source
+
+
+def look_inside(folder: Folder, inside: list[str]) -> NotFoundError:
+    choices = " or ".join(inside[:_MOST_HINTS])
+    return NotFoundError(f"{folder.path}: no checkpoint here, only inside it; use {choices}")
 
 
 def natural(name: str) -> list[str | tuple[int, str]]:
@@ -41,15 +43,13 @@ def natural(name: str) -> list[str | tuple[int, str]]:
     return [(len(part), part) if position % 2 else part for position, part in enumerate(parts)]
 
 
-def _inside(folder: Folder, depth: int) -> list[str]:
-    """A few checkpoints in a step or a run, the latest first. It looks at few directories."""
+def marked_inside(folder: Folder, marks: list[str], depth: int = 2) -> list[str]:
+    """Folders in a step or a run that hold one of the files, latest first. It tries only a few."""
     found = []
-    for name in sorted(folder.list().folders, key=natural, reverse=True)[:_MOST_HINTS]:
-        child = folder.child(name)
-        if "-tmp" in name:
-            continue
-        if child.stat(names.ROOT):
+    finished = [name for name in folder.list().folders if steps.DRAFT_SUFFIX not in name]
+    for child in map(folder.child, sorted(finished, key=natural, reverse=True)[:_MOST_HINTS]):
+        if any(map(child.stat, marks)):
             found.append(child.path)
         elif depth > 1:
-            found += _inside(child, depth - 1)
+            found += marked_inside(child, marks, depth - 1)
     return found

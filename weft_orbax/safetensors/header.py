@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
+import numpy as np
 from blake3 import blake3
 
 from weft_orbax.core.leaves import ArrayInfo
@@ -12,7 +13,7 @@ from weft_orbax.core.manifest import MAX_ARRAY_BYTES, MAX_AXES, Count
 from weft_orbax.core.tree import Key
 from weft_orbax.errors import CorruptError, LimitError, UnsupportedError
 from weft_orbax.safetensors import documents
-from weft_orbax.storage import Bytes, Folder
+from weft_orbax.storage import Bytes, Folder, Stat
 
 DTYPES = {
     "BOOL": "bool",
@@ -70,6 +71,12 @@ class File(NamedTuple):
         return content
 
 
+def read_start(folder: Folder, name: str, count: int = 64) -> tuple[bytes, Stat]:
+    # Not `Folder.read`, which fetches the whole of an object in a bucket.
+    content, stat = folder.read_range(name, 0, np.empty(count, np.uint8).data)
+    return bytes(content), stat
+
+
 def starts_like_one(start: bytes) -> bool:
     return start[_LENGTH : _LENGTH + 1] == b"{"
 
@@ -77,17 +84,16 @@ def starts_like_one(start: bytes) -> bool:
 def read_file(folder: Folder, name: str) -> File:
     where = f"{folder.path}/{name}"
     try:
-        first, stat = folder.read_range(name, 0, memoryview(bytearray(_SAMPLE)))
+        start, stat = read_start(folder, name)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as cause:
         raise CorruptError(f"{where} is missing, or is a link to nothing") from cause
-    start = bytes(first)
     length = int.from_bytes(start[:_LENGTH], "little")
     if start.startswith(b"version https://git-lfs"):
         raise CorruptError(f"{where}: a Git LFS pointer, not the weights; run `git lfs pull`")
     if not starts_like_one(start) or length > documents.MAX_BYTES:
         raise CorruptError(f"{where}: not a safetensors file, or its start is damaged or cut")
     base = _LENGTH + length
-    content = folder.read(name, base + _SAMPLE)
+    content, _ = read_start(folder, name, base + _SAMPLE)
     if len(content) < base:
         raise CorruptError(f"{where}: cut short, inside its header")
     entries = documents.parse(content[_LENGTH:base], where)
@@ -137,7 +143,9 @@ def _check_size(file: File, size: int | None) -> None:
         tail, _ = file.folder.read_range(file.name, file.size - 1, memoryview(bytearray(2)))
         size = file.size - 1 + len(tail)
     if size > file.size:
-        raise CorruptError(f"{file.path}: has bytes after its last array, which ends at {file.size}")
+        raise CorruptError(
+            f"{file.path}: has bytes after its last array, which ends at {file.size}"
+        )
     for array, offset in file.offsets.items():
         if offset + array.nbytes > size:
             raise CorruptError(

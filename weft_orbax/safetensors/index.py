@@ -48,7 +48,7 @@ def find(path: PathLike, options: Options) -> tuple[Folder, str] | None:
         return None
     folder, name = split(path, options)
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        start = folder.read(name, 16) if name else b""
+        start = header.read_start(folder, name)[0] if name else b""
         if name.endswith((SUFFIX, ".json")) or header.starts_like_one(start):
             return folder, name
     return None

@@ -1,0 +1,3 @@
+from weft_orbax.cli import main
+
+main()
