@@ -1,7 +1,6 @@
 """Opening a checkpoint, and describing its leaves as DCP's metadata."""
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 import torch
 from torch.distributed.checkpoint.metadata import (
@@ -15,16 +14,14 @@ from torch.distributed.checkpoint.metadata import (
 
 from weft_orbax.core import names, tree
 from weft_orbax.core.leaves import ArrayInfo, Leaf, Value
+from weft_orbax.core.mapping import Mapping
 from weft_orbax.core.options import WORKER_BYTES, Options
 from weft_orbax.core.source import Source
 from weft_orbax.dcp import marker, tensors
 from weft_orbax.dcp.stock import StockSource
-from weft_orbax.errors import MismatchError, storage_errors
+from weft_orbax.errors import MismatchError, UnsupportedError, storage_errors
 from weft_orbax.sources import open_source
 from weft_orbax.storage import PathLike
-
-if TYPE_CHECKING:
-    from weft_orbax.core.mapping import Mapping
 
 OPAQUE = torch.bits8
 """Stands in the metadata for a dtype that torch lacks."""
@@ -36,8 +33,10 @@ class _ScalarMetadata(TensorStorageMetadata, BytesStorageMetadata):
 
 
 def open_view(
-    path: PathLike, options: Options, mapping: "Mapping | None", allow_pickle: bool
+    path: PathLike, options: Options, mapping: Mapping | None, allow_pickle: bool
 ) -> Source:
+    if not isinstance(mapping, Mapping | None):
+        raise UnsupportedError(f"mapping must be a weft.Mapping, not {type(mapping).__name__}")
     if options.memory_limit:  # The other half is for the buffers that feed devices.
         half = max(options.memory_limit // 2, WORKER_BYTES)
         options = dataclasses.replace(options, memory_limit=half)
@@ -58,9 +57,9 @@ def open_view(
 
 def leaves_of(source: Source) -> list[Leaf]:
     """The leaves as DCP would have cut them: a sequence of plain values is one value."""
+    if any(isinstance(leaf, ArrayInfo) and leaf.origin == "torch" for leaf in source.leaves):
+        return list(source.leaves)  # DCP did cut them.
     starts = {leaf: _sequence_start(leaf.path) for leaf in source.leaves}
-    if not any(start < len(leaf.path) for leaf, start in starts.items()):
-        return list(source.leaves)
     opened = {
         leaf.path[:depth]
         for leaf, start in starts.items()

@@ -100,8 +100,8 @@ def _entries(plans: list[SavePlan], where: str) -> dict[str, Entry]:
             continue
         form = (shapes[name], *chunks[name])
         if form not in placed:
-            shape = tuple(shapes[name])
+            size = tuple(shapes[name])
             domains = [(tensors.box_at(at, sizes), rank) for at, sizes, rank in chunks[name]]
-            placed[form] = shape, placement.place(shape, domains, f"{where}: {name}")
+            placed[form] = size, placement.place(size, domains, f"{where}: {name}")
         entries[name] = Entry(keys_of(name, mappings), *placed[form])
     return entries

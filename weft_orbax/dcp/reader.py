@@ -1,7 +1,8 @@
 """The storage reader."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from torch.futures import Future
 
 from weft_orbax.core import matching
 from weft_orbax.core.leaves import ArrayInfo, Leaf, describe
+from weft_orbax.core.mapping import Mapping
 from weft_orbax.core.matching import Matcher
 from weft_orbax.core.options import Options
 from weft_orbax.core.source import Source
@@ -19,9 +21,6 @@ from weft_orbax.dcp import catalog, fill, marker, replicas, scalars, tensors
 from weft_orbax.dcp.fill import Target
 from weft_orbax.errors import AbortedError, MismatchError, UnsupportedError, WeftError
 from weft_orbax.storage import PathLike
-
-if TYPE_CHECKING:
-    from weft_orbax.core.mapping import Mapping
 
 
 class _Opened(NamedTuple):
@@ -45,7 +44,7 @@ class WeftStorageReader(StorageReader):
         self,
         path: PathLike | None = None,
         *,
-        mapping: "Mapping | None" = None,
+        mapping: Mapping | None = None,
         partial: bool = False,
         allow_pickle: bool = False,
         spread_replicas: bool | dist.ProcessGroup = False,
@@ -122,14 +121,14 @@ class WeftStorageReader(StorageReader):
             )
         if self.mapping is not None and not self.partial:
             _refuse_unused(leaves, plans, source.path)
-        duties = self._duties(plans) or [None] * len(plans)
+        duties = self._duties(plans)
         return [dataclasses.replace(plan, storage_data=own) for plan, own in zip(plans, duties)]
 
-    def _duties(self, plans: list[LoadPlan]) -> list[replicas.Duties] | None:
+    def _duties(self, plans: list[LoadPlan]) -> Sequence[replicas.Duties | None]:
         source, leaves, _ = self._opened
         members = [plan.storage_data.in_group for plan in plans]
         if len(plans) == 1 or not any(members):
-            return None
+            return [None] * len(plans)
         if members != [(rank, len(plans)) for rank in range(len(plans))]:
             raise UnsupportedError(
                 f"{source.path}: spread_replicas must be the process group that the load uses, "

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -91,7 +91,8 @@ def exchange(
             for pieces in pieces_of.values()
         ]
         for turn in itertools.zip_longest(*turns):
-            transfers, arriving = [], []
+            transfers: list[tuple[Callable[..., object], torch.Tensor, int]] = []
+            arriving = []
             for reader, window in zip(pieces_of, turn):
                 if window is None:
                     continue

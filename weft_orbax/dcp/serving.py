@@ -1,13 +1,15 @@
 """Getting weights into a model that has none yet."""
 
+import logging
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 
 from weft_orbax.core import geometry, matching
 from weft_orbax.core.leaves import ArrayInfo
+from weft_orbax.core.mapping import Mapping
 from weft_orbax.core.matching import Matcher
 from weft_orbax.core.options import MIB, Options
 from weft_orbax.core.source import Source
@@ -17,14 +19,13 @@ from weft_orbax.dcp.fill import Target
 from weft_orbax.dcp.reader import WeftStorageReader
 from weft_orbax.storage import PathLike
 
-if TYPE_CHECKING:
-    from weft_orbax.core.mapping import Mapping
-
 _READ_AHEAD = 32 * MIB
+
+_log = logging.getLogger("weft_orbax")
 
 
 def iter_tensors(
-    path: PathLike, mapping: "Mapping | None" = None, **options: Any
+    path: PathLike, mapping: Mapping | None = None, **options: Any
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Each array's name and a new CPU tensor of it, read as the iterator advances."""
     chosen = Options.of(options)
@@ -79,7 +80,8 @@ def load_module(
     for name, value in state.items():
         aliases.setdefault(id(value) if isinstance(value, torch.Tensor) else name, []).append(name)
 
-    target, missing = {}, []
+    target: dict[str, Any] = {}
+    missing = []
     for names in aliases.values():
         value = state[names[0]]
         if isinstance(value, torch.Tensor):
@@ -95,6 +97,8 @@ def load_module(
         if not isinstance(value, torch.Tensor):
             state[name] = target[prefix + name]
     module.load_state_dict(state, assign=True)
+    if left := [name for name, buffer in module.named_buffers() if buffer.is_meta]:
+        _log.warning("no state dict has the buffers %s, so they are still on the meta device", left)
 
 
 def _materialized(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:

@@ -23,8 +23,9 @@ _RELEASE_SECONDS = 0.05
 
 class _Buffer:
     def __init__(self, size: int) -> None:
-        (self._memory,) = buffers.allocate([((size,), np.dtype(np.uint8))], "staging")
-        self.bytes = torch.from_numpy(self._memory)
+        (memory,) = buffers.allocate([((size,), np.dtype(np.uint8))], "staging")
+        self.bytes = torch.from_numpy(memory)
+        self._memory = weakref.ref(memory)
         self.free = threading.Event()
         self._pinned_at = 0
         self._unpin: Callable[[], object] = lambda: None
@@ -39,7 +40,9 @@ class _Buffer:
                 torch.cuda.cudart().cudaHostRegister(address, len(self.bytes), 1)
             )
             self._pinned_at = address
-            self._unpin = unpin = weakref.finalize(self, _unpin, address, self._memory, self.bytes)
+            self._unpin = unpin = weakref.finalize(
+                self, _unpin, address, self._memory(), self.bytes
+            )
             unpin.atexit = False
 
 
@@ -124,8 +127,7 @@ def _each_tensor(
     if _is_plain(value):
         return on_tensor(value)
     if isinstance(value, DTensor) and _is_plain(value._local_tensor):
-        # DTensor.from_local would move the tensor back to the mesh's device.
-        return DTensor(on_tensor(value._local_tensor), value._spec, requires_grad=False)
+        return _with_local(value, on_tensor(value._local_tensor))
     if isinstance(value, Mapping):
         mapped: Any = copy.copy(value) if isinstance(value, dict) else {}
         for key, item in value.items():
@@ -134,6 +136,14 @@ def _each_tensor(
     if isinstance(value, list):
         return [_each_tensor(item, on_tensor, on_other) for item in value]
     return on_other(value)
+
+
+def _with_local(tensor: DTensor, local: torch.Tensor) -> DTensor:
+    # DTensor.from_local would move `local` back to the mesh's device. And a DTensor that is made
+    # from a view takes on its storage offset, with which pickling it crashes the process.
+    made = DTensor(local.new_empty(0), tensor._spec, requires_grad=False)
+    made._local_tensor = local
+    return made
 
 
 def _copy_other(value: Any) -> Any:
