@@ -23,7 +23,11 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 StoredPath = Annotated[tree.Path, msgspec.Meta(max_length=tree.MAX_DEPTH)]
 
 
-class ArrayEntry(msgspec.Struct, frozen=True, array_like=True, tag="array"):
+class _Entry(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
+    pass
+
+
+class ArrayEntry(_Entry, frozen=True, tag="array"):
     path: StoredPath
     dtype: str
     planes: Literal[1, 2, 4, 8]
@@ -33,19 +37,19 @@ class ArrayEntry(msgspec.Struct, frozen=True, array_like=True, tag="array"):
     prng: str | None
 
 
-class ValueEntry(msgspec.Struct, frozen=True, array_like=True, tag="value"):
+class ValueEntry(_Entry, frozen=True, tag="value"):
     path: StoredPath
     data: bytes
 
 
-class PartEntry(msgspec.Struct, frozen=True, array_like=True):
+class PartEntry(_Entry, frozen=True):
     length: Annotated[int, msgspec.Meta(ge=0, le=envelope.MAX_BYTES)]
     checksum: bytes
 
 
-class StoreEntry(msgspec.Struct, frozen=True, array_like=True):
+class StoreEntry(_Entry, frozen=True):
     id: names.Id
-    root: str
+    root: Annotated[str, msgspec.Meta(pattern=r"\A[^\x00]*\Z")]
 
 
 class Root(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -24,6 +24,15 @@ _MAPPINGS: dict[str, Any] = {
     "counter": collections.Counter,
 }
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+# DecodeError isn't a ValueError in every msgspec that we support.
+_MALFORMED = (
+    msgspec.DecodeError,
+    ValueError,
+    TypeError,
+    LookupError,
+    OverflowError,
+    RecursionError,
+)
 
 
 def encode(value: Any, where: str) -> bytes:
@@ -33,8 +42,8 @@ def encode(value: Any, where: str) -> bytes:
 
 def decode(data: bytes, where: str) -> Any:
     try:
-        return _untagged(msgspec.msgpack.decode(data))
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as cause:
+        return _untagged(msgspec.msgpack.decode(data), 0)
+    except _MALFORMED as cause:
         raise CorruptError(f"{where}: malformed value ({cause})") from cause
 
 
@@ -62,7 +71,9 @@ def _tagged(value: Any, where: str, depth: int) -> Any:
     return [_TAGS[kind], *(_tagged(item, where, depth + 1) for item in items)]
 
 
-def _untagged(data: Any) -> Any:
+def _untagged(data: Any, depth: int) -> Any:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"nested more than {MAX_DEPTH} deep")
     match data:
         case None | bool() | int() | float() | bytes():
             return data
@@ -75,13 +86,13 @@ def _untagged(data: Any) -> Any:
         case ["pickle", bytes(blob)]:
             return Pickled(blob)
         case ["array" | "scalar" as tag, str(name), list(shape), bytes(content)] if (
-            name in dtypes.ITEMSIZE
+            name in dtypes.ITEMSIZE and all(tag == "array" and length >= 0 for length in shape)
         ):
             array = np.frombuffer(content, dtypes.numpy_dtype(name, tag)).reshape(shape).copy()
             return array if tag == "array" else array[()]
         case [str(tag), *items] if tag in _SEQUENCES:
-            return _SEQUENCES[tag](map(_untagged, items))
+            return _SEQUENCES[tag]([_untagged(item, depth + 1) for item in items])
         case [str(tag), *items] if tag in _MAPPINGS:
-            items = [_untagged(item) for item in items]
+            items = [_untagged(item, depth + 1) for item in items]
             return _MAPPINGS[tag](dict(zip(items[::2], items[1::2], strict=True)))
     raise ValueError("unknown form")
