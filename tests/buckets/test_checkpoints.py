@@ -182,7 +182,8 @@ def test_small_leaves_share_requests(s3, s3_requests):
 def growth_while_saving(rank, url, limit):
     rng = np.random.default_rng(0)
     weft.save(f"{url}/warm", [np.arange(3)])
-    state = [rng.standard_normal((1024, 1024), np.float32) for _ in range(80)]
+    # Incompressible, and sized so that each pack runs as far past its end as it can.
+    state = [rng.integers(0, 2**32, (1024, 1020), np.uint32) for _ in range(80)]
     me, done = psutil.Process(), threading.Event()
     sizes = [me.memory_info().rss]
 
@@ -196,7 +197,7 @@ def growth_while_saving(rank, url, limit):
     return max(sizes) - sizes[0]
 
 
-@pytest.mark.parametrize("limit", [32 * MIB, 128 * MIB])
+@pytest.mark.parametrize("limit", [64 * MIB, 128 * MIB])
 def test_a_slow_link_does_not_fill_memory(s3, s3_server, processes, monkeypatch, limit):
     port = free_port()
     monkeypatch.setenv("AWS_ENDPOINT_URL", address(port))

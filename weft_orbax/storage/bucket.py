@@ -16,6 +16,9 @@ from weft_orbax.storage.folder import Bytes, Folder, Listing, Stat
 DEFAULT_TIMEOUT = 60.0
 
 _LONGEST_TIMEOUT = 1e6
+# glibc maps a block this large straight from the kernel. Untouched pages then cost nothing, and
+# the rest go back when it is freed, where a growing buffer would litter each thread's heap.
+_ROOM = 33 << 20
 _BUCKET_NAME = re.compile(r"[A-Za-z0-9][\w.-]+[A-Za-z0-9]", re.ASCII)
 
 
@@ -33,7 +36,7 @@ class BucketFile:
     def __init__(self, folder: "BucketFolder", name: str) -> None:
         self._folder = folder
         self._name = name
-        self._content = io.BytesIO()
+        self._content = io.BytesIO(bytes(_ROOM))
 
     def append(self, chunks: Sequence[Bytes]) -> None:
         self._content.writelines(chunks)
@@ -42,6 +45,7 @@ class BucketFile:
         def start(kvstore: Any, key: str) -> Any:
             # TensorStore takes a copy, so ours is freed before the wait.
             with self._content:
+                self._content.truncate()
                 return kvstore.write(key, self._content.getvalue())
 
         return Stat(self._folder.request(self._name, start).generation)
