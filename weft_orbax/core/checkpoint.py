@@ -131,7 +131,7 @@ def stream(
     source: Source, array: ArrayInfo, options: Options, meter: Meter
 ) -> Iterator[tuple[Box, np.ndarray]]:
     """The array's bits in row-major order, as contiguous blocks. Each overwrites the last."""
-    most = options.memory // 2
+    most = options.staging_bytes
     room = np.empty(min(array.nbytes, most), np.uint8)
     for box in geometry.slabs(array.shape, most // array.itemsize):
         block = np.ndarray(geometry.shape_of(box), array.carrier, room)

@@ -73,6 +73,11 @@ class Options:
         return self.memory_limit or min(256 * MIB * _cores(), 4096 * MIB)
 
     @property
+    def staging_bytes(self) -> int:
+        """The share of `memory` that a reader may fill with data on its way elsewhere."""
+        return self.memory // 4
+
+    @property
     def snapshot_bytes(self) -> int:
         return self.snapshot_limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 

@@ -71,8 +71,8 @@ class _Loader:
         self._wishes = wishes
         self.stacks = stacks
         self._meter = meter
-        # One batch is read while the one before is transferred, beside the workers' buffers.
-        self._batch_bytes = options.memory // 4
+        # One batch is read while the one before is transferred.
+        self._batch_bytes = options.staging_bytes // 2
 
     def _boxes(self, position: int) -> dict[Any, Box]:
         """What to read, by device."""

@@ -93,7 +93,7 @@ def _summing(shardings: tuple[NamedSharding, ...], kinds: tuple[np.dtype, ...]) 
 
 def spread(wishes: Sequence[Wish], stacks: list[jax.Array]) -> Iterator[jax.Array]:
     """The arrays that the stacks, which share a mesh, stand for. Every process must call this."""
-    mesh = stacks[0].sharding.mesh  # type: ignore[attr-defined]
+    mesh = stacks[0].sharding.mesh
     outs = tuple(NamedSharding(mesh, wish.sharding.spec) for wish in wishes)
     kinds = tuple(dtypes.numpy_dtype(wish.dtype, "") for wish in wishes)
     with jax.set_mesh(mesh):

@@ -15,8 +15,6 @@ from weft_orbax.core.leaves import ArrayInfo, Leaf, Value, describe
 from weft_orbax.orbax import shardings
 
 _SCALARS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
-_KEY_WORDS = 1
-"""Key data has one more axis than the keys."""
 
 
 class Misfit(Exception):
@@ -87,7 +85,7 @@ def wish_for(leaf: Leaf, target: Any, args: Any, rules: Rules) -> Wish | Value:
     shape = getattr(args, "global_shape", None)
     shape = getattr(target, "shape", None) if shape is None else shape
     if _is_key(dtype) or _is_key(getattr(target, "dtype", None)):
-        shape = _fit_keys(wish, dtype if _is_key(dtype) else target.dtype, shape)
+        shape = _fit_keys(wish, target if hasattr(target, "dtype") else args)
     else:
         raw_target = isinstance(target, jax.Array | jax.ShapeDtypeStruct)
         wish.prng = array.prng if kind is jax.Array and not raw_target else None
@@ -137,14 +135,14 @@ def _is_key(dtype: Any) -> bool:
     )
 
 
-def _fit_keys(wish: Wish, dtype: Any, shape: Shape | None) -> Shape | None:
+def _fit_keys(wish: Wish, keys: Any) -> Shape | None:
     """Checks a target of typed keys, and gives the shape of its data."""
-    array = wish.array
+    array, dtype, shape = wish.array, keys.dtype, getattr(keys, "shape", None)
     saved = array.prng and jax.eval_shape(lambda: jax.random.key(0, impl=array.prng)).dtype
     if saved != dtype:
         raise Misfit(f"saved as {saved or array}, target is {dtype}")
     wish.prng = array.prng
-    return None if shape is None else (*shape, *array.shape[-_KEY_WORDS:])
+    return None if shape is None else (*shape, array.shape[-1])
 
 
 def _jax_holds(dtype: str) -> bool:

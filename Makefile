@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Versions to hold pip to. The small CPU build of torch is enough for everything here.
+PINS ?= torch==2.13.0
+
+.PHONY: demo test test-newest bench bench-gpu kills clean
+
+.venv/.base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e '.[demo]'
+	touch $@
+
+.venv/.full: .venv/.base
+	$(BIN)/pip install -q $(PINS) -e '.[test,bench]'
+	touch $@
+
+demo: .venv/.base
+	$(BIN)/python -m benchmarks.demo
+
+test: .venv/.full
+	bash .ci/servers
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q
+
+bench: .venv/.full
+	bash .ci/servers
+	$(BIN)/python -m benchmarks $(ONLY)
+
+bench-gpu: .venv/.full
+	$(BIN)/python -m benchmarks.accelerator
+	$(BIN)/python -m benchmarks.dcp --device cuda
+
+kills: .venv/.full
+	$(BIN)/python -m tests.store.kills 200
+
+clean:
+	rm -rf .venv .venv-* .tools build dist

@@ -1,0 +1,110 @@
+"""The paths that accelerators take. CPU devices are sent down them too."""
+
+import threading
+import tracemalloc
+
+import jax
+import numpy as np
+import pytest
+
+import weft_orbax as weft
+from tests.fixtures.arrays import (
+    NARROW,
+    abstract,
+    assert_same,
+    assert_shards,
+    put,
+    random_bits,
+    sharding,
+)
+from weft_orbax.orbax import snapshot
+
+MIB = 1 << 20
+DEVICES = min(jax.device_count(), 2)
+VALUES = {f"w{i}": random_bits((1024, 1024), "int32", i) for i in range(4)}
+
+
+@pytest.fixture(autouse=True, params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def accelerator(request, monkeypatch):
+    if jax.default_backend() != request.param:
+        pytest.skip(f"needs the {request.param} backend")
+    monkeypatch.setattr(snapshot, "is_host", lambda device: False)
+    monkeypatch.setattr(snapshot, "_saved_before", threading.Event())
+
+
+def state_of(values):
+    return {name: put(array, sharding((DEVICES,), "a")) for name, array in values.items()}
+
+
+def stored_tiles(path):
+    source = weft.open(path).source
+    return [
+        [(box, s.id, s.length) for box, s in sorted(source.tiles(leaf))] for leaf in source.leaves
+    ]
+
+
+def test_the_bytes_equal_those_of_the_host_path(tmp_path, monkeypatch):
+    values = {dtype: random_bits((64, 48), dtype, i) for i, dtype in enumerate(NARROW)}
+    with weft.WeftCheckpointer(share=False) as checkpointer:
+        checkpointer.save(tmp_path / "pinned", state_of(values))
+        restored = checkpointer.restore(tmp_path / "pinned")
+        monkeypatch.setattr(snapshot, "is_host", lambda device: True)
+        checkpointer.save(tmp_path / "viewed", state_of(values))
+    assert stored_tiles(tmp_path / "pinned") == stored_tiles(tmp_path / "viewed")
+    for name, expected in values.items():
+        assert_shards(restored[name], expected)
+
+
+@pytest.mark.parametrize(
+    ("saved_before", "peak", "on_device"),
+    [(True, 100 * MIB, True), (True, 990 * MIB, False), (False, 100 * MIB, False)],
+)
+def test_the_device_snapshot_needs_room_above_a_known_peak(
+    tmp_path, monkeypatch, saved_before, peak, on_device
+):
+    stats = {"bytes_limit": 1000 * MIB, "peak_bytes_in_use": peak}
+    monkeypatch.setattr(snapshot, "memory_stats", lambda device: stats)
+    handler = weft.WeftCheckpointHandler(share=False)
+    if saved_before:
+        handler.save(tmp_path / "first", weft.WeftSave({"step": 0}))
+    state = jax.tree.map(lambda x: x + 0, state_of(VALUES))
+    shards = [shard.data for array in state.values() for shard in array.addressable_shards]
+    before = {id(array) for array in jax.live_arrays() + shards}
+
+    def copied_bytes():
+        new = [array for array in jax.live_arrays() if id(array) not in before]
+        return sum(array.nbytes for array in new if array.sharding.memory_kind != "pinned_host")
+
+    save = handler.begin(tmp_path / "second", weft.WeftSave(state))
+    jax.tree.map(lambda array: array.delete(), state)
+    assert copied_bytes() == (16 * MIB if on_device else 0)
+    save.run()
+    assert copied_bytes() == 0
+    jax.tree.map(assert_same, weft.open(tmp_path / "second").read(), VALUES)
+
+
+@pytest.mark.parametrize("limit", [5 * MIB, 1000])
+def test_past_the_snapshot_limit_save_blocks_while_the_data_drains(tmp_path, limit):
+    host = {f"host{name}": values + 1 for name, values in VALUES.items()}
+    state = jax.tree.map(lambda x: x + 0, state_of(VALUES) | host)
+    with weft.WeftCheckpointer(snapshot_limit=limit) as checkpointer:
+        checkpointer.save(tmp_path / "one", state)
+        assert checkpointer.stats.raw_bytes >= 32 * MIB - limit
+        for leaf in state.values():
+            leaf.fill(0) if isinstance(leaf, np.ndarray) else leaf.delete()
+    jax.tree.map(assert_same, weft.open(tmp_path / "one").read(), VALUES | host)
+
+
+def test_a_shard_larger_than_the_memory_limit_streams_to_its_device(tmp_path):
+    values = VALUES | {"large": random_bits((6000, 4100), "float32")}
+    weft.save(tmp_path, values)
+    target = {name: abstract(array, sharding((DEVICES,))) for name, array in values.items()}
+    checkpointer = weft.WeftCheckpointer(memory_limit=64 * MIB)
+    tracemalloc.start()
+    restored = checkpointer.restore(tmp_path, target)
+    kept, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 20 * MIB and peak < 64 * MIB
+    for name, expected in values.items():
+        assert restored[name].sharding == target[name].sharding
+        assert_shards(restored[name], expected)
