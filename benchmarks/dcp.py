@@ -51,21 +51,21 @@ def settle():
 
 
 def round_trip(state, target, writer, reader):
-    """Both writers sync their files, and stock doesn't sync its directory: all get that added."""
+    """A save is timed until its files and their directory are durable."""
     figures = {}
     for tensor in target.values():
         tensor.zero_()
     with harness.scratch() as path:
         settle()
         with harness.timed(figures, "save"):
-            dcp.save(state, storage_writer=writer(path))
+            dcp.save({"state": state}, storage_writer=writer(path))
             harness.make_durable(path)
         with harness.timed(figures, "load"):
-            dcp.load(target, storage_reader=reader(path))
+            dcp.load({"state": target}, storage_reader=reader(path))
             settle()
         harness.drop_cache(path)
         with harness.timed(figures, "cold load"):
-            dcp.load(target, storage_reader=reader(path))
+            dcp.load({"state": target}, storage_reader=reader(path))
             settle()
         figures["bytes"] = harness.disk_bytes(path)
     assert all(torch.equal(state[name], target[name]) for name in state)
@@ -88,7 +88,7 @@ def throughput(label, state, rounds, many_small):
     counts = sorted({1, min(cores, 8), min(2 * cores, 16)})
     for threads in counts:
         contenders[f"stock ({threads})"] = stock(thread_count=threads)
-    for threads in {1, counts[1]}:
+    for threads in {1, min(cores, 8)}:
         zstd = stock(thread_count=threads, _extensions=[ZStandard()])
         contenders[f"stock + zstd ({threads})"] = zstd
     results = harness.paired(contenders, rounds)
@@ -118,7 +118,9 @@ def blocked(state, writer, stager):
     with harness.scratch() as path:
         settle()
         with harness.timed(figures, "blocks"):
-            saving = dcp.async_save(state, storage_writer=writer(path), async_stager=stager)
+            saving = dcp.async_save(
+                {"state": state}, storage_writer=writer(path), async_stager=stager
+            )
         saving.result()
     return figures
 

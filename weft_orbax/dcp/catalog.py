@@ -1,6 +1,7 @@
 """Opening a checkpoint, and describing its leaves as DCP's metadata."""
 
 import dataclasses
+import functools
 
 import torch
 from torch.distributed.checkpoint.metadata import (
@@ -13,6 +14,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from weft_orbax.core import names, tree
+from weft_orbax.core.geometry import Shape
 from weft_orbax.core.leaves import ArrayInfo, Leaf, Value
 from weft_orbax.core.mapping import Mapping
 from weft_orbax.core.options import WORKER_BYTES, Options
@@ -94,15 +96,20 @@ def metadata_of(leaves: list[Leaf]) -> Metadata:
     """Each array is one chunk, so that a rank asks for just its box and the core reshards."""
     described: dict[str, STORAGE_TYPES] = {}
     mappings = {}
+    # Like arrays share one description: thousands of new objects set off a full collection.
+    describe = functools.cache(_describe)
     for leaf in leaves:
         name = leaf.name
         mappings[name] = tuple([k.name if k.kind in _SEQUENCES else str(k.name) for k in leaf.path])
         if isinstance(leaf, Value) or leaf.origin == "scalar":
             described[name] = BytesStorageMetadata()
-            continue
-        size = torch.Size(leaf.shape)
-        kind = TensorStorageMetadata if leaf.shape else _ScalarMetadata
-        chunk = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
-        properties = TensorProperties(tensors.DTYPES.get(leaf.dtype, OPAQUE))
-        described[name] = kind(properties, size, [chunk])
+        else:
+            described[name] = describe(leaf.dtype, leaf.shape)
     return Metadata(described, planner_data=mappings)
+
+
+def _describe(dtype: str, shape: Shape) -> TensorStorageMetadata:
+    size = torch.Size(shape)
+    chunk = ChunkStorageMetadata(torch.Size([0] * len(shape)), size)
+    kind = TensorStorageMetadata if shape else _ScalarMetadata
+    return kind(TensorProperties(tensors.DTYPES.get(dtype, OPAQUE)), size, [chunk])

@@ -4,7 +4,7 @@ import collections
 import copy
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -27,8 +27,16 @@ class _Buffer:
         self.bytes = torch.from_numpy(memory)
         self._memory = weakref.ref(memory)
         self.free = threading.Event()
+        self._forms: list[tuple[torch.dtype, torch.Size]] = []
+        self._carved: list[torch.Tensor] = []
         self._pinned_at = 0
         self._unpin: Callable[[], object] = lambda: None
+
+    def carve(self, likes: list[torch.Tensor]) -> list[torch.Tensor]:
+        forms = [(like.dtype, like.shape) for like in likes]
+        if forms != self._forms:
+            self._forms, self._carved = forms, tensors.carve(self.bytes, likes)
+        return self._carved
 
     def pin(self) -> None:
         """Registers the memory itself: torch's pinned allocator rounds up to a power of two."""
@@ -66,17 +74,16 @@ class WeftStager(AsyncStager):
     def stage(self, state_dict: dict[str, Any]) -> Future[dict[str, Any]] | dict[str, Any]:
         """The snapshot stays as it is for as long as the dict that holds it is referenced."""
         found: dict[object, torch.Tensor] = {}
-        _each_tensor(state_dict, lambda t: found.setdefault(_identity(t), t.detach()), lambda v: v)
+        for tensor in _plain_tensors(state_dict):
+            found.setdefault(_identity(tensor), tensor.detach() if tensor.requires_grad else tensor)
         sources = list(found.values())
         buffer = self._take(max(sum(map(tensors.padded_size, sources)), 1))
         streams = SideStreams(sources)
         if streams.on_cuda:
             buffer.pin()
-        copies = dict(zip(found, tensors.carve(buffer.bytes, sources)))
+        copies = dict(zip(found, buffer.carve(sources)))
         # Unlike a plain dict, this one can be watched.
-        snapshot = collections.OrderedDict(
-            _each_tensor(state_dict, lambda tensor: copies[_identity(tensor)], _copy_other)
-        )
+        snapshot = collections.OrderedDict(_rebuilt(state_dict, copies))
         weakref.finalize(snapshot, _release, buffer)
 
         def transfer() -> dict[str, Any]:
@@ -120,22 +127,36 @@ def _is_plain(value: object) -> bool:
     )
 
 
-def _each_tensor(
-    value: Any, on_tensor: Callable[[torch.Tensor], torch.Tensor], on_other: Callable[[Any], Any]
-) -> Any:
-    """A copy of the containers that DCP looks into, with each leaf replaced."""
+def _plain_tensors(value: Any) -> Iterator[torch.Tensor]:
+    """Those in the containers that DCP looks into."""
+    if isinstance(value, Mapping | list):
+        for item in value if isinstance(value, list) else value.values():
+            local = item._local_tensor if isinstance(item, DTensor) else item
+            if _is_plain(local):
+                yield local
+            else:
+                yield from _plain_tensors(item)
+
+
+def _rebuilt(value: Any, copies: dict[object, torch.Tensor]) -> Any:
+    """A deep copy, in which `copies` stand for the plain tensors."""
     if _is_plain(value):
-        return on_tensor(value)
+        return copies[_identity(value)]
     if isinstance(value, DTensor) and _is_plain(value._local_tensor):
-        return _with_local(value, on_tensor(value._local_tensor))
+        return _with_local(value, copies[_identity(value._local_tensor)])
     if isinstance(value, Mapping):
         mapped: Any = copy.copy(value) if isinstance(value, dict) else {}
         for key, item in value.items():
-            mapped[key] = _each_tensor(item, on_tensor, on_other)
+            mapped[key] = _rebuilt(item, copies)
         return mapped
     if isinstance(value, list):
-        return [_each_tensor(item, on_tensor, on_other) for item in value]
-    return on_other(value)
+        return [_rebuilt(item, copies) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return copy.deepcopy(value)
+    if type(value) is torch.Tensor:
+        return value.detach().clone()
+    staged: Any = DefaultStager(StagingOptions(False, False, False, False)).stage({"": value})
+    return staged[""]
 
 
 def _with_local(tensor: DTensor, local: torch.Tensor) -> DTensor:
@@ -144,15 +165,6 @@ def _with_local(tensor: DTensor, local: torch.Tensor) -> DTensor:
     made = DTensor(local.new_empty(0), tensor._spec, requires_grad=False)
     made._local_tensor = local
     return made
-
-
-def _copy_other(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return copy.deepcopy(value)
-    if not tensors.is_wrapper(value) and type(value) is torch.Tensor:
-        return value.detach().clone()
-    staged: Any = DefaultStager(StagingOptions(False, False, False, False)).stage({"": value})
-    return staged[""]
 
 
 def _in_background(task: Callable[[], dict[str, Any]]) -> Future[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """torch tensors in the core's terms: dtype names, boxes, and NumPy views of their bits."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -53,7 +54,8 @@ def _wraps_its_own_elements(tensor: torch.Tensor) -> bool:
     return [(t.dtype, t.shape) for t in inner] == [(tensor.dtype, tensor.shape)]
 
 
-def box_at(offsets: Sequence[int], lengths: Sequence[int]) -> Box:
+@functools.lru_cache(maxsize=1024)
+def box_at(offsets: tuple[int, ...], lengths: tuple[int, ...]) -> Box:
     return tuple([(start, start + length) for start, length in zip(offsets, lengths)])
 
 
