@@ -10,6 +10,7 @@ import typer
 
 from weft_orbax.cli import output, places
 from weft_orbax.cli.output import Json, size
+from weft_orbax.convert import export_checkpoint, import_checkpoint
 from weft_orbax.core.stats import Stats
 
 _SHORT_NAMES = {"bf16": "bfloat16"} | {
@@ -59,8 +60,6 @@ def import_(
     json: Json = False,
 ) -> None:
     """Convert safetensors, or a stock Orbax or DCP checkpoint, to a weft checkpoint."""
-    from weft_orbax.convert.importing import import_checkpoint
-
     allowed = [_dtype(name) for given in allow_dtype or [] for name in given.split(",")]
     with output.progress("Importing") as report:
         stats = import_checkpoint(
@@ -107,7 +106,6 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a checkpoint as safetensors, or for stock Orbax. Nothing is overwritten."""
-    from weft_orbax.convert.exporting import export_checkpoint
     from weft_orbax.core.mapping import Mapping
 
     kind: Any = format.value

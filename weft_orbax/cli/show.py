@@ -11,7 +11,7 @@ import typer
 
 from weft_orbax.cli import output, picture, places
 from weft_orbax.cli.output import Cell, Json, counted, size
-from weft_orbax.convert.subtree import select
+from weft_orbax.convert.subtree import is_under, select
 from weft_orbax.core.leaves import ArrayInfo, Leaf, Value
 from weft_orbax.core.read import Reader
 from weft_orbax.core.source import Source
@@ -36,11 +36,12 @@ def show(
     json: Json = False,
 ) -> None:
     """Show the tree with shapes, dtypes, shardings and sizes, or one array's shards."""
+    sources = list(places.open_items(path, allow_pickle).values())
     if name is None:
-        shown = [(s, s.leaves) for s in places.open_items(path, allow_pickle).values()]
+        shown = [(source, source.leaves) for source in sources]
     else:
-        source = places.open_item(path, allow_pickle)
-        shown = [(source, select(source, name))]
+        holders = [s for s in sources if any(is_under(leaf, name) for leaf in s.leaves)]
+        shown = [(source, select(source, name)) for source in holders or sources]
     if json:
         output.emit({"checkpoints": [_document(source, leaves, name) for source, leaves in shown]})
         return

@@ -12,6 +12,7 @@ from weft_orbax.core import names, steps
 from weft_orbax.core.options import Options
 from weft_orbax.core.stats import Meter
 from weft_orbax.errors import CorruptError, storage_errors
+from weft_orbax.safetensors.source import SafetensorsSource
 from weft_orbax.sources import natural
 from weft_orbax.storage import Folder, open_folder
 
@@ -84,6 +85,8 @@ def _check(path: str, name: str, data: bool, allow_pickle: bool) -> _Verdict:
         with output.progress(f"Verifying {name}") as report:
             source = open_any(path, Options(), allow_pickle)
             faults = source.verify(Meter(report), data)
+        if isinstance(source, SafetensorsSource):
+            output.note("Safetensors files have no checksums, so a changed value goes unnoticed.")
     except CorruptError as error:
         return _Verdict(path, "damaged", str(error))
     damaged = {leaf.name: faults[leaf] for leaf in source.leaves if leaf in faults}

@@ -1,18 +1,20 @@
 """From our format into another."""
 
 import collections
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from weft_orbax.convert.formats import open_any
 from weft_orbax.convert.subtree import Subtree
 from weft_orbax.convert.to_safetensors import write_safetensors
 from weft_orbax.core import casts, dtypes
 from weft_orbax.core.leaves import ArrayInfo
-from weft_orbax.core.mapping import Mapping
 from weft_orbax.core.options import Options
 from weft_orbax.core.stats import Meter, Stats
 from weft_orbax.errors import MismatchError, UnsupportedError, storage_errors
 from weft_orbax.storage import PathLike
+
+if TYPE_CHECKING:
+    from weft_orbax.core.mapping import Mapping
 
 MAX_FILE_BYTES = 5_000_000_000
 
@@ -23,7 +25,7 @@ def export_checkpoint(
     *,
     format: Literal["safetensors", "orbax"] = "safetensors",
     select: str | None = None,
-    mapping: Mapping | None = None,
+    mapping: "Mapping | None" = None,
     dtype: str | None = None,
     max_file_bytes: int = MAX_FILE_BYTES,
     allow_pickle: bool = False,

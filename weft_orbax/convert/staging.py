@@ -37,6 +37,8 @@ def staged(folder: Folder, names: list[str]) -> Iterator[Folder]:
 
     Readers of the format must see nothing without the last name, so write that one last.
     """
+    if not folder.remote and os.path.isfile(folder.path):
+        raise ExistsError(f"{folder.path}: is a file, where the export needs a directory")
     listing = folder.list()
     if taken := sorted({*names} & {*listing.files, *listing.folders}):
         raise ExistsError(f"{folder.path}/{taken[0]} exists; remove it, or export elsewhere")

@@ -12,9 +12,13 @@ from weft_orbax.core.tree import Key, Path, dotted
 from weft_orbax.errors import MissingLeafError
 
 
+def is_under(leaf: Leaf, name: str) -> bool:
+    return f"{leaf.name}.".startswith(f"{name}.")
+
+
 def select(source: Source, name: str) -> list[Leaf]:
     """The leaf with this dotted name, or those below it."""
-    if found := [leaf for leaf in source.leaves if f"{leaf.name}.".startswith(f"{name}.")]:
+    if found := [leaf for leaf in source.leaves if is_under(leaf, name)]:
         return found
     names = sorted(
         {".".join(leaf.name.split(".")[: name.count(".") + 1]) for leaf in source.leaves}

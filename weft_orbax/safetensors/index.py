@@ -19,7 +19,7 @@ INDEX_SUFFIX = ".safetensors.index.json"
 MODEL = "model" + SUFFIX
 MODEL_INDEX = "model" + INDEX_SUFFIX
 
-_NUMBERED = re.compile(r"-\d+-of-\d+\.safetensors\Z")
+_NUMBERED = re.compile(r"-\d+(-of-\d+\.safetensors)\Z")
 _MOST_FAULTS = 10
 
 
@@ -81,7 +81,7 @@ def read_files(folder: Folder, name: str) -> list[File]:
     files = workers.request_each(
         folder, lambda file: header.read_file(folder, file), sorted(set(listed.values()))
     )
-    if faults := _disagreements(listed, files):
+    if faults := _disagreements(listed, files) + _left_out(folder, files):
         lines = [f"{folder.path}/{name} doesn't match its files:", *faults[:_MOST_FAULTS]]
         if len(faults) > _MOST_FAULTS:
             lines.append(f"and {len(faults) - _MOST_FAULTS} more")
@@ -105,6 +105,18 @@ def _weight_map(folder: Folder, name: str) -> dict[str, str]:
         if plain.split("/")[0] in ("", ".", "..") or not plain.isprintable():
             raise CorruptError(f"{where}: {key}: {file!r} isn't a file in the index's directory")
     return listed
+
+
+def _left_out(folder: Folder, files: Sequence[File]) -> list[str]:
+    """Faults for files that are numbered as part of the set, and that the index doesn't name."""
+    used = {file.name for file in files}
+    sets = {_NUMBERED.sub(r"\1", name) for name in used if _NUMBERED.search(name)}
+    unused = sorted({*folder.list().files} - used) if sets else []
+    return [
+        f"{name}: the index lists nothing in it"
+        for name in unused
+        if _NUMBERED.sub(r"\1", name) in sets
+    ]
 
 
 def _disagreements(listed: dict[str, str], files: Sequence[File]) -> list[str]:
