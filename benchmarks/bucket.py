@@ -10,6 +10,8 @@ import argparse
 import contextlib
 import functools
 import logging
+import signal
+import sys
 import warnings
 
 import numpy as np
@@ -20,8 +22,9 @@ from tests.fixtures.processes import free_port
 
 
 def small_leaves():
+    """Few, because stock DCP spends several round trips on each."""
     rng = np.random.default_rng(0)
-    return {f"leaf{i}": rng.standard_normal((64, 64), np.float32) for i in range(1000)}
+    return {f"leaf{i}": rng.standard_normal((64, 64), np.float32) for i in range(100)}
 
 
 STATES = {"bf16": smollm.published, "adam": smollm.adam_state, "small": small_leaves}
@@ -177,6 +180,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
     ports = {scheme: free_port() for scheme in backends}
     servers.confine_clients(ports["s3"], ports["gs"])
     import jax
@@ -195,6 +199,7 @@ def main():
                 state = STATES[name]()
                 for library in args.libraries:
                     case = {"scheme": scheme, "state": name, "library": library}
+                    print("measuring", *case.values(), file=sys.stderr)
                     found = compare(libraries[library](state), state, scheme, port, args.rounds)
                     rows += [case | row for row in found]
     harness.report("bucket", rows)

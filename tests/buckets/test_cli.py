@@ -51,3 +51,10 @@ def test_safetensors_in_a_bucket(bucket, state, cli, name):
     cli("import", f"{bucket}/{name}", f"{bucket}/imported")
     assert_equal(weft.open(f"{bucket}/{name}").read(), state)
     assert_equal(weft.open(f"{bucket}/imported").read(), state)
+
+
+def test_stock_orbax_format_in_a_bucket(bucket, state, cli):
+    weft.save(f"{bucket}/saved", state)
+    cli("export", f"{bucket}/saved", f"{bucket}/stock", "--format", "orbax")
+    cli("import", f"{bucket}/stock", f"{bucket}/imported")
+    assert_equal(weft.open(f"{bucket}/imported").read(), state)
