@@ -73,6 +73,7 @@ class Destination:
         with contextlib.suppress(OSError):
             files = [file for file in self.folder.list().files if names.save_of(file) == save]
             workers.request_each(self.folder, self.folder.delete, files)
+            self.folder.sync()
         # If garbage has filled the disk, no commit will come to collect it.
         if self.store and not self.folder.remote:
             collect.collect_if_due(self.store)

@@ -63,13 +63,16 @@ def _copy_folder(
 ) -> None:
     to.make()
     for name in files:
-        if name not in (names.ROOT, steps.COMMIT_FILE) and not names.save_of(name):
+        if name not in (names.ROOT, *steps.SIGNS) and not names.save_of(name):
             _copy_file(source, name, to)
-    to.sync()
     if names.ROOT in files:
         _copy_checkpoint(Reader(source, options), Destination(to.path, options), meter)
-    if steps.COMMIT_FILE in files or (to.remote and steps.STEP_FILE in files):
+    for name in steps.SIGNS:
+        if name in files:
+            _copy_file(source, name, to)
+    if to.remote and steps.STEP_FILE in files and steps.COMMIT_FILE not in files:
         to.replace(steps.COMMIT_FILE, b"Copied by weft_orbax.\n")
+    to.sync()
 
 
 def _copy_file(source: Folder, name: str, to: Folder) -> None:

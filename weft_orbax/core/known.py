@@ -54,10 +54,10 @@ def remember(sighting: Sighting) -> None:
             room -= len(other.tiles)
 
 
-def forget(pack: str) -> None:
+def forget(pack: str, among: list[Sighting] | None = None) -> None:
     """For a pack found damaged. Its version needn't have changed: bits rot in silence."""
     with _lock:
-        for sighting in _sightings:
+        for sighting in _sightings if among is None else among:
             if file := sighting.packs.get(pack):
                 sighting.packs[pack] = file._replace(version=None)
 

@@ -34,11 +34,12 @@ def remove(folder: Folder) -> set[str]:
 
     # First what makes it count as a checkpoint, and durably, so that none is seen half removed.
     for inner, own, _ in contents:
-        if vital := [name for name in (steps.COMMIT_FILE, names.ROOT) if name in own]:
+        if vital := [name for name in (*steps.SIGNS, names.ROOT) if name in own]:
             workers.request_each(inner, inner.delete, vital)
             inner.sync()
     for inner, own, _ in reversed(contents):
         workers.request_each(inner, inner.delete, own)
+        inner.sync()
         inner.prune()
     return saves
 

@@ -29,9 +29,10 @@ class Sharing:
         self._meter = meter
         self._run = _run_of(final)
         possible = options.share and (shelf.store or not final.remote)
-        self._sightings = known.recall(final.remote) if possible else []
+        recalled = known.recall(final.remote) if possible else []
         # This run's come first. Another's copy of a tile may be where no link can reach.
-        self._sightings.sort(key=lambda sighting: _run_of(sighting.checkpoint) != self._run)
+        self._own = [sighting for sighting in recalled if _run_of(sighting.checkpoint) == self._run]
+        self._sightings = self._own + [s for s in recalled if s not in self._own]
         self._origins: dict[str, PackFile] = {}
 
     def find(self, id_: bytes) -> Stored | None:
@@ -42,9 +43,9 @@ class Sharing:
         return None
 
     def bases(self, place: Place) -> Iterable[Base]:
-        """The whole tiles that have lately been at this place."""
-        found = ((s, s.bases[place]) for s in self._sightings if place in s.bases)
-        good = (base for sighting, base in found if self._good(sighting, base.stored))
+        """The whole tiles that have lately been at this place: in this run, if any have."""
+        found = [s for s in self._own if place in s.bases] or self._sightings
+        good = (b for s in found if (b := s.bases.get(place)) and self._good(s, b.stored))
         return itertools.islice(good, _BASE_CANDIDATES)
 
     def base_for(self, place: Place, sketch: np.ndarray) -> Base | None:
@@ -115,6 +116,9 @@ class Sharing:
             excess -= dead[pack]
             del packs[pack]
         self._shelf.adopt(packs)
+        # Or a base that can't be had would be this run's choice again at every step.
+        for pack in packs.keys() - self._shelf.held.keys():
+            known.forget(pack, self._own)
 
 
 def _run_of(checkpoint: Folder) -> str:

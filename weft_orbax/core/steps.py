@@ -8,7 +8,9 @@ from weft_orbax.storage import Folder
 STEP_FILE = "_CHECKPOINT_METADATA"
 COMMIT_FILE = "commit_success.txt"
 """Where Orbax can't rename, it takes a directory for unfinished until this is in it."""
-SIDE_FILES = frozenset({STEP_FILE, COMMIT_FILE, ".metadata", "_METADATA", "_sharding"})
+SIGNS = (".metadata", COMMIT_FILE)
+"""The files that tell DCP's trainers and Orbax that a checkpoint is complete."""
+SIDE_FILES = frozenset({*SIGNS, STEP_FILE, "_METADATA", "_sharding"})
 DRAFT_SUFFIX = ".orbax-checkpoint-tmp"
 """Orbax doesn't take a directory with this in its name for a step."""
 

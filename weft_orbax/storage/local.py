@@ -81,7 +81,7 @@ class LocalFolder:
             parent.make()
         _unstale(lambda: os.makedirs(self.path, exist_ok=True))
         if like_parent:
-            model = os.stat(parent.path)
+            model = _unstale(lambda: os.stat(parent.path))
             mode = stat.S_IMODE(model.st_mode) & ~stat.S_ISVTX
             # Either may be refused: another user made it first, or the mount fixes modes.
             with contextlib.suppress(OSError):
@@ -169,7 +169,7 @@ class LocalFolder:
                 _unstale(lambda: os.replace(self._at(temporary), self._at(name)))
             except FileNotFoundError:
                 # A retransmitted NFS rename fails on its own success.
-                if self.read(name, len(content) + 1) != content:
+                if not self.stat(name) or self.read(name, len(content) + 1) != content:
                     raise
         except BaseException:
             with contextlib.suppress(OSError):

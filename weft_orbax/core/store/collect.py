@@ -28,6 +28,8 @@ from weft_orbax.storage import Folder
 
 _log = logging.getLogger("weft_orbax")
 _TALLY = "collected"
+_QUICK = 0.1
+"""Seconds. A collection that takes longer is followed by a rest twenty times as long."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +137,7 @@ def collect_if_due(store: StoreFolders, records: int | None = None) -> None:
             last = envelope.load(store.home, _TALLY, Tally) or last
         enough = max(last.live // 8, 8 if store.home.remote else 1)
         grown = records is None or abs(records - last.records) >= enough
-        if grown and (last.seconds < 0.1 or abs(time.time() - last.ended) > 20 * last.seconds):
+        if grown and (last.seconds < _QUICK or abs(time.time() - last.ended) > 20 * last.seconds):
             problem = collect(store).scan_error
     except (OSError, WeftError) as error:
         problem = error
@@ -206,9 +208,12 @@ def _retire(
     """Removes the writers' records, and before them what their saves left. Gives those removed."""
     barred = set()
     for save in {references[writer].save for writer in writers}:
+        leftovers = found.leftovers.get(save, [])
         try:
-            for folder, file in found.leftovers.get(save, []):
-                folder.delete(file)
+            workers.request_each(store.root, lambda left: left[0].delete(left[1]), leftovers)
+            for folder in {folder for folder, _ in leftovers}:
+                with contextlib.suppress(FileNotFoundError):
+                    folder.sync()
         except PermissionError:
             barred.add(save)  # Its record stays, so that a collection by its owner finds them.
     writers = {writer for writer in writers if references[writer].save not in barred}

@@ -98,13 +98,16 @@ def fresh_listing(store: StoreFolders) -> list[str]:
     """
     if store.refs.remote:
         return store.refs.list().files
-    with probe(store) as name:
-        deadline, pause = time.monotonic() + _LISTING_PATIENCE, 0.001
-        while name not in (files := store.refs.list().files):
-            if time.monotonic() > deadline:
-                raise StorageError(f"{store.refs.path}: listings don't show new files")
+    made = set()
+    deadline, pause = time.monotonic() + _LISTING_PATIENCE, 0.001
+    with contextlib.ExitStack() as probes:
+        while time.monotonic() < deadline:
+            # One for each try, in case we were paused until a collection tidied the last away.
+            made.add(probes.enter_context(probe(store)))
+            if made.intersection(files := store.refs.list().files):
+                return files
             time.sleep(pause := min(2 * pause, 1.0))
-        return files
+    raise StorageError(f"{store.refs.path}: listings don't show new files")
 
 
 def markers(store: StoreFolders, files: Sequence[str]) -> dict[str, Marker]:
