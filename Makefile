@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Versions to hold pip to. The small CPU build of torch is enough for everything here.
 PINS ?= torch==2.13.0
 
-.PHONY: demo test test-newest bench bench-gpu kills clean
+.PHONY: demo test test-wheel test-versions bench bench-gpu kills clean
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -11,7 +11,7 @@ PINS ?= torch==2.13.0
 	touch $@
 
 .venv/.full: .venv/.base
-	$(BIN)/pip install -q $(PINS) -e '.[test,bench]'
+	$(BIN)/pip install -q $(PINS) -e '.[test,dev,bench]'
 	touch $@
 
 demo: .venv/.base
@@ -23,6 +23,13 @@ test: .venv/.full
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q
+
+test-wheel:
+	PYTHON=$(PYTHON) bash .ci/wheel
+
+# The JAX tests on the newest JAX and Orbax, and on the oldest Orbax that we support.
+test-versions:
+	bash .ci/versions
 
 bench: .venv/.full
 	bash .ci/servers

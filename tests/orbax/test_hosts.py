@@ -85,7 +85,7 @@ def outcome(action):
 
 
 def fail_in_turn(rank, path):
-    run, registry = manager(path / "run")
+    run, _ = manager(path / "run")
     state, outcomes = placed(put, {"rows": ["a"]}), {}
 
     def save_step(step, state):

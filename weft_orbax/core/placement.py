@@ -12,6 +12,7 @@ from weft_orbax.core.geometry import Bounds, Box, Shape
 from weft_orbax.errors import LimitError, MismatchError
 
 MAX_SHARDS = 1 << 22
+_SLACK = 0.005
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,13 +84,15 @@ def balance(arrays: Sequence[tuple[Placement, int]], ranks: int) -> list[np.ndar
     """For each (placement, itemsize), the rank that handles each shard.
 
     Shards with one holder go first, as they leave no choice. Then the largest go first, each to
-    its holder with the fewest bytes so far.
+    the first holder that has about the fewest bytes so far. The slack keeps small arrays
+    together: a reader that needs them all would otherwise fetch every host's index part.
     """
     owners = [placement.holders[:, 0] for placement, _ in arrays]
     choices = [i for i, (placement, _) in enumerate(arrays) if placement.holders.shape[1] > 1]
     if not choices:
         return owners
     load = np.zeros(ranks)
+    slack = _SLACK * sum(held.sizes.sum() * itemsize for held, itemsize in arrays) / ranks
     for placement, itemsize in arrays:
         if placement.holders.shape[1] == 1:
             load += np.bincount(placement.holders[:, 0], placement.sizes * itemsize, ranks)
@@ -98,6 +101,8 @@ def balance(arrays: Sequence[tuple[Placement, int]], ranks: int) -> list[np.ndar
         owners[i] = chosen = np.empty(len(placement.holders), np.int32)
         for shards in placement.rounds:
             holders = placement.holders[shards]
-            chosen[shards] = holders[np.arange(len(shards)), load[holders].argmin(axis=1)]
+            loads = load[holders]
+            near_least = loads <= loads.min(axis=1, keepdims=True) + slack
+            chosen[shards] = holders[np.arange(len(shards)), near_least.argmax(axis=1)]
             load += np.bincount(chosen[shards], placement.sizes[shards] * itemsize, ranks)
     return owners
