@@ -54,18 +54,32 @@ def _fill_batch(
 def _batches(groups: Iterable[_Group]) -> Iterator[list[_Group]]:
     batch: list[_Group] = []
     room = _BATCH_BYTES
-    for group in groups:
-        size = sum(
-            math.prod(geometry.shape_of(box)) * _carrier(array).itemsize
-            for array, box in group[0].inputs
-        )
-        if batch and size > room:
-            yield batch
-            batch, room = [], _BATCH_BYTES
-        batch.append(group)
-        room -= size
+    for band in _bands(groups):
+        for run in [band] if _size(band) <= _BATCH_BYTES else [[group] for group in band]:
+            if batch and _size(run) > room:
+                yield batch
+                batch, room = [], _BATCH_BYTES
+            batch += run
+            room -= _size(run)
     if batch:
         yield batch
+
+
+def _bands(groups: Iterable[_Group]) -> Iterable[list[_Group]]:
+    """The groups that need the same rows of an array. They tend to need the same tiles."""
+    bands: dict[object, list[_Group]] = {}
+    for group in groups:
+        array, box = group[0].inputs[0]
+        bands.setdefault((array, box[:1]), []).append(group)
+    return bands.values()
+
+
+def _size(groups: Iterable[_Group]) -> int:
+    return sum(
+        math.prod(geometry.shape_of(box)) * _carrier(array).itemsize
+        for group in groups
+        for array, box in group[0].inputs
+    )
 
 
 def _carrier(array: Lazy) -> np.dtype:
