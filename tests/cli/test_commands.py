@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from safetensors.numpy import load_file
 
 import weft_orbax as weft
 from tests.safetensors.files import SECOND, contents, write_set
+from weft_orbax.storage.local import LocalFile
 
 
 def test_ls_lists_steps_in_order_and_flags_a_broken_root(cli, run):
@@ -123,7 +125,9 @@ def test_import_and_export(cli, tmp_path):
     rules = [{"source": "weight", "target": "table", "axes": "a b -> b a"}]
     (tmp_path / "rules.json").write_text(json.dumps(rules))
     flags = ["--select", "embed", "--mapping", "rules.json", "--dtype", "fp16"]
-    assert cli("export", "team", "x.safetensors", *flags).code == 0
+    result = cli("export", "team", "x.safetensors", *flags)
+    assert result.code == 0
+    assert "narrowing 'table' from float32 to float16" in result.err
     expected = {"table": arrays["embed.weight"].T.astype(np.float16)}
     assert contents(load_file("x.safetensors")) == contents(expected)
 
@@ -169,6 +173,13 @@ def test_misuse_exits_with_2_and_leaves_nothing(cli, tmp_path, command, message)
     assert (result.code, result.out) == (2, "")
     assert message in result.err
     assert sorted(os.listdir()) == ["a", "b", "file"]
+
+
+def test_a_terminated_export_leaves_nothing(cli, monkeypatch):
+    weft.save("a", {"w": np.ones(1)})
+    monkeypatch.setattr(LocalFile, "finish", lambda _: signal.raise_signal(signal.SIGTERM))
+    assert cli("export", "a", "new/out").code == 128 + signal.SIGTERM
+    assert os.listdir() == ["a"]
 
 
 def test_progress_goes_to_a_terminal_and_leaves_json_clean(cli, monkeypatch):

@@ -1,5 +1,6 @@
 """The `weft-orbax` command. docs/cli.md describes it."""
 
+import logging
 import signal
 import sys
 from collections.abc import Sequence
@@ -49,10 +50,13 @@ def _options(
 def main(arguments: Sequence[str] | None = None) -> None:
     # As an exception, so that a terminated copy or conversion still cleans up after itself.
     usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    log, warnings = logging.getLogger("weft_orbax"), output.Warnings(logging.WARNING)
+    log.addHandler(warnings)
     try:
         app(arguments, prog_name="weft-orbax")
     except (WeftError, OSError) as error:
         output.complain(error)
         sys.exit(output.FAULT if isinstance(error, CorruptError) else output.MISUSE)
     finally:
+        log.removeHandler(warnings)
         signal.signal(signal.SIGTERM, usual)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -38,6 +39,11 @@ def note(text: str) -> None:
 def complain(error: Exception) -> None:
     for line in f"error: {error}".split("\n"):
         say(line, "red", stderr=True)
+
+
+class Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"warning: {record.getMessage()}", "yellow", stderr=True)
 
 
 def table(rows: Sequence[Sequence[Cell]], right: Sequence[int] = (), stderr: bool = False) -> None:

@@ -18,6 +18,9 @@ from weft_orbax.core.source import Source
 from weft_orbax.core.tree import MAX_DEPTH
 from weft_orbax.sources import natural
 
+_GUIDES = ("├─ ", "└─ ", "│  ")
+_ASCII_GUIDES = ("|- ", "`- ", "|  ")
+
 
 @dataclasses.dataclass
 class _Node:
@@ -107,7 +110,8 @@ def _print(source: Source, leaves: Sequence[Leaf]) -> None:
         for part in leaf.name.split(".", MAX_DEPTH):
             node = node.children.setdefault(part, _Node())
         node.rows.append(_columns(leaf))
-    output.table(list(_lines(top, None)), right=[2])
+    guides = _ASCII_GUIDES if output.console().options.ascii_only else _GUIDES
+    output.table(list(_lines(top, None, guides)), right=[2])
 
 
 def _columns(leaf: Leaf) -> list[str]:
@@ -117,9 +121,8 @@ def _columns(leaf: Leaf) -> list[str]:
     return [str(leaf), size(leaf.nbytes), ", ".join(filter(None, notes))]
 
 
-def _lines(parent: _Node, indent: str | None) -> Iterator[list[Cell]]:
-    plain = output.console().options.ascii_only
-    fork, end, bar = ("|- ", "`- ", "|  ") if plain else ("├─ ", "└─ ", "│  ")
+def _lines(parent: _Node, indent: str | None, guides: Sequence[str]) -> Iterator[list[Cell]]:
+    fork, end, bar = guides
     branches = list(_folded(parent.children))
     for position, (label, node) in enumerate(branches, 1):
         while not node.rows and len(only := list(_folded(node.children))) == 1:
@@ -129,7 +132,8 @@ def _lines(parent: _Node, indent: str | None) -> Iterator[list[Cell]]:
         for row in node.rows or [[]]:
             yield [lead + label, *zip(row, ("cyan", "", "dim"))]
         if node.children:
-            yield from _lines(node, "" if indent is None else indent + ("   " if last else bar))
+            deeper = "" if indent is None else indent + ("   " if last else bar)
+            yield from _lines(node, deeper, guides)
 
 
 def _folded(children: dict[str, _Node]) -> Iterator[tuple[str, _Node]]:

@@ -10,9 +10,9 @@ from weft_orbax.cli.output import Json, counted
 from weft_orbax.convert.formats import DCP_MARK, open_any
 from weft_orbax.core import names, steps
 from weft_orbax.core.options import Options
+from weft_orbax.core.read import Reader
 from weft_orbax.core.stats import Meter
 from weft_orbax.errors import CorruptError, storage_errors
-from weft_orbax.safetensors.source import SafetensorsSource
 from weft_orbax.sources import natural
 from weft_orbax.storage import Folder, open_folder
 
@@ -85,8 +85,8 @@ def _check(path: str, name: str, data: bool, allow_pickle: bool) -> _Verdict:
         with output.progress(f"Verifying {name}") as report:
             source = open_any(path, Options(), allow_pickle)
             faults = source.verify(Meter(report), data)
-        if isinstance(source, SafetensorsSource):
-            output.note("Safetensors files have no checksums, so a changed value goes unnoticed.")
+        if not isinstance(source, Reader):
+            output.note("Other formats may have no checksums, so a changed value can go unnoticed.")
     except CorruptError as error:
         return _Verdict(path, "damaged", str(error))
     damaged = {leaf.name: faults[leaf] for leaf in source.leaves if leaf in faults}

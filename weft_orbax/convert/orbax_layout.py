@@ -11,7 +11,7 @@ from typing import Any, Literal
 import msgspec
 import tensorstore
 
-from weft_orbax.errors import WeftError
+from weft_orbax.errors import StorageError, WeftError
 from weft_orbax.storage import Folder
 from weft_orbax.storage.bucket import BucketFolder
 
@@ -24,6 +24,14 @@ COMMIT = "commit_success.txt"
 
 SEQUENCE, DICT = 1, 2
 EMPTY: dict[str, Any] = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple}
+
+_FAILED_REQUESTS = {
+    "ABORTED",
+    "DEADLINE_EXCEEDED",
+    "PERMISSION_DENIED",
+    "UNAUTHENTICATED",
+    "UNAVAILABLE",
+}
 
 
 class KeyEntry(msgspec.Struct):
@@ -86,4 +94,5 @@ def failing_as(kind: type[WeftError], where: str) -> Iterator[None]:
         raise
     except ValueError as cause:
         reason = re.split(r" \[[\w .-]+='", str(cause))[0]
-        raise kind(f"{where}: {reason}") from cause
+        refused = reason.partition(":")[0] in _FAILED_REQUESTS
+        raise (StorageError if refused else kind)(f"{where}: {reason}") from cause
