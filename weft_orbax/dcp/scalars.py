@@ -72,7 +72,8 @@ class Values:
             if not data.shape == shape == tuple(tensor.shape):
                 raise self._mismatch(leaf, describe(tensor.dtype, shape))
             name = dtypes.name_of(data.dtype, f"{self._path}: {leaf.name}")
-            array, host = ArrayInfo(leaf.path, name, shape), torch.empty_like(tensor, device="cpu")
+            array = ArrayInfo(leaf.path, name, shape)
+            host = torch.empty(shape, dtype=tensor.dtype, device="cpu")
             _, cast = fill.cast_for(array, tensor, self._path)
             request = Request(array, geometry.whole(shape), tensors.view(host), cast)
             request.put((...,), dtypes.bits(data))
