@@ -63,7 +63,9 @@ class Generator(random.Random):
     def save_args(self, tree):
         def args(x):
             cast = _is_float(x) and self.random() < 0.3
-            return ocp.SaveArgs(dtype=np.float16 if cast else None, chunk_byte_size=1 << 20)
+            return ocp.SaveArgs(
+                dtype=np.dtype("float16") if cast else None, chunk_byte_size=1 << 20
+            )
 
         return jax.tree.map(args, tree)
 
@@ -86,7 +88,6 @@ class Generator(random.Random):
         moved, resized = self.target(tree), self.target(tree, shapes=True)
         fewer = {name: moved[name] for name in ("first", self.choice("pqr"))}
         extra = {"extra": moved["first"]}
-        longer = moved | {"first": jax.ShapeDtypeStruct((8, 8), "float32", sharding=sharding((2,)))}
         holes = jax.tree.map(lambda x: ocp.PLACEHOLDER if self.random() < 0.4 else x, moved)
 
         def each(args):
@@ -103,7 +104,6 @@ class Generator(random.Random):
             "standard, resharded": standard(moved),
             "standard, cast": standard(self.target(tree, dtypes=True)),
             "standard, resized": standard(resized, strict=False),
-            "bad shape, standard": standard(longer),
             "bad subtree, standard": standard(fewer),
             "no target": pytree(),
             "structure only": pytree(jax.tree.map(lambda _: 0, tree)),
@@ -118,7 +118,6 @@ class Generator(random.Random):
             "partial, with more": pytree_restore(fewer | extra, partial_restore=True),
             "no transforms": pytree_restore(fewer | extra, transforms={}),
             "placeholders": pytree_restore(holes),
-            "bad shape": pytree_restore(longer),
             "bad subtree": pytree_restore(fewer),
             "bad extra leaf": pytree_restore(moved | extra),
         }

@@ -250,6 +250,6 @@ def on_two_hosts(rank, path):
 def test_two_hosts_save_transform_and_fail_together(processes, tmp_path):
     raws, errors = zip(*processes(on_two_hosts, 2, tmp_path, framework="jax"))
     assert sum(raws) == W.nbytes + B.nbytes and min(raws) >= W.nbytes / 2
-    assert all("No space left" in error for error in errors), errors
+    assert all("No space left" in error for error in errors), "\n".join(errors)
     assert not (tmp_path / "2").exists()
     assert_same(weft.open(tmp_path / "1/default")["w"], W)

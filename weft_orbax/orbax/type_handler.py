@@ -35,6 +35,9 @@ _latest = threading.local()
 class WeftTypeHandler(ocp.type_handlers.TypeHandler):
     """Stores every leaf that it is given as one checkpoint, so one instance must get them all."""
 
+    _array_metadata_store = None
+    """Orbax looks for this, and warns if a handler of jax.Array doesn't say that it has none."""
+
     def __init__(self, *, multiprocessing_options: Any = None, **options: Any) -> None:
         self.options = Options.of(options)
         self.hosts = multiprocessing_options or ocp.options.MultiprocessingOptions()
