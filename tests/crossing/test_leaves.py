@@ -71,6 +71,8 @@ def test_a_manager_restores_a_step_that_torch_wrote_through_a_mapping(tmp_path):
 def test_a_torch_tuple_restores_in_jax(tmp_path):
     support.torch_save(tmp_path, {"adam": {"betas": (0.9, 0.99)}})
     assert support.jax_restore(tmp_path) == {"adam": {"betas": (0.9, 0.99)}}
+    target = {"adam": {"betas": (0.0, 0.0)}}
+    assert support.jax_restore(tmp_path, target) == {"adam": {"betas": (0.9, 0.99)}}
 
 
 def test_a_dtype_that_jax_lacks_names_the_tensor(tmp_path):

@@ -59,14 +59,12 @@ def large():
 
 
 def store_from_jax(rank, store, run, mesh):
-    support.jax_save(
-        store / run / "1", {"w": put(large(), sharding(mesh, "a", "b"))}, store_root=store
-    )
+    support.jax_save(store / run, {"w": put(large(), sharding(mesh, "a", "b"))}, store_root=store)
 
 
 def store_from_torch(rank, store, run):
     state = {"w": support.distributed(support.to_torch(large()), 1)}
-    support.torch_save(store / run / "1", state, store_root=store)
+    support.torch_save(store / run, state, store_root=store)
 
 
 def disk_use(folder):
@@ -83,5 +81,5 @@ def test_one_store_keeps_one_copy_across_meshes_and_frameworks(tmp_path, process
     expected = large()
     print(f"three saves take {disk_use(tmp_path) / one_copy:.5f} of one")
     assert disk_use(tmp_path) <= 1.05 * min(one_copy, expected.nbytes)
-    digests = {weft.open(tmp_path / run / "1")["w"].digest() for run in ("rows", "grid", "torch")}
+    digests = {weft.open(tmp_path / run)["w"].digest() for run in ("rows", "grid", "torch")}
     assert digests == {blake3(expected.tobytes()).hexdigest()}

@@ -129,6 +129,7 @@ class PlainReader:
             self.met.add("raw" if n == count else "zstd")
         matrix = np.frombuffer(rows, np.uint8).reshape(planes, count) ^ base
         assert (
-            blake3(b"weft" + struct.pack("<IQ", planes, count) + matrix.tobytes()).digest() == id_
+            blake3(matrix.tobytes(), key=b"weft" + struct.pack("<IQ16x", planes, count)).digest()
+            == id_
         )
         return matrix

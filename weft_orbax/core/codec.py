@@ -17,7 +17,7 @@ from weft_orbax.storage import Bytes
 
 MAX_STORED_BYTES = MAX_TILE_BYTES + 4 * 8
 
-_ID_HEADER = struct.Struct("<4sIQ")
+_ID_HEADER = struct.Struct("<4sIQ16x")
 _LENGTHS = {width: struct.Struct(f"<{width}I") for width in (1, 2, 4, 8)}
 _SAMPLE_CHUNKS, _SAMPLE_CHUNK = 16, 256
 _SHORTEST_FRAME = 64
@@ -43,7 +43,9 @@ class BadTile(Exception):
 
 def tile_id(planes: np.ndarray) -> bytes:
     """The id of a tile whose planes are the rows of a contiguous uint8 matrix."""
-    return blake3(_ID_HEADER.pack(b"weft", *planes.shape)).update(planes.data).digest()
+    # The header is the key. As a prefix it would put the planes out of step with BLAKE3's SIMD
+    # lanes, and triple the time for a small tile.
+    return blake3(planes.data, key=_ID_HEADER.pack(b"weft", *planes.shape)).digest()
 
 
 class Codec:

@@ -105,7 +105,7 @@ class Overlap(NamedTuple):
     in_box: Index
 
 
-class Layout(msgspec.Struct, frozen=True, array_like=True, dict=True):
+class Layout(msgspec.Struct, frozen=True, array_like=True, dict=True, forbid_unknown_fields=True):
     """Where an array's shards and tiles are cut, and which index part holds each shard."""
 
     bounds: Bounds
@@ -122,9 +122,10 @@ class Layout(msgspec.Struct, frozen=True, array_like=True, dict=True):
         return np.frombuffer(self.owners, "<u4").reshape([len(cuts) - 1 for cuts in self.bounds])
 
     @functools.cached_property
-    def _cuts(self) -> list[list[int]]:
+    def _off_grid(self) -> list[list[int]]:
+        """For each axis, the shard boundaries that cut a cell in two."""
         axes = zip(self.bounds, self.cell)
-        return [sorted({*cuts, *range(0, cuts[-1], side)}) for cuts, side in axes]
+        return [[cut for cut in cuts[:-1] if cut % side] for cuts, side in axes]
 
     def shards(self) -> list[tuple[Box, int]]:
         """Each shard's index domain and owner."""
@@ -151,14 +152,17 @@ class Layout(msgspec.Struct, frozen=True, array_like=True, dict=True):
         if 0 in shape_of(box):
             return []
         found: list[tuple[int, int, Box, Shape, Index, Index]] = [(0, 0, (), (), (), ())]
-        for cuts, bounds, (start, stop) in zip(self._cuts, self.bounds, box):
+        for bounds, side, extra, (start, stop) in zip(self.bounds, self.cell, self._off_grid, box):
             steps = []
-            for position in range(*_span(cuts, start, stop)):
-                a, b = cuts[position : position + 2]
-                low, high = max(a, start), min(b, stop)
+            low, position = start, start // side + bisect.bisect_right(extra, start)
+            while low < stop:
+                shard, corner = bisect.bisect_right(bounds, low) - 1, low - low % side
+                a, b = max(corner, bounds[shard]), min(corner + side, bounds[shard + 1])
+                high = min(b, stop)
                 slices = slice(low - a, high - a), slice(low - start, high - start)
-                steps.append((position, bisect.bisect_right(bounds, a) - 1, (a, b), b - a, *slices))
-            tiles, shards = len(cuts) - 1, len(bounds) - 1
+                steps.append((position, shard, (a, b), b - a, *slices))
+                low, position = high, position + 1
+            tiles, shards = -(-bounds[-1] // side) + len(extra), len(bounds) - 1
             found = [
                 (t * tiles + dt, s * shards + ds, (*b, db), (*n, dn), (*i, di), (*j, dj))
                 for t, s, b, n, i, j in found

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from weft_orbax.core.leaves import Leaf, Value
-from weft_orbax.core.tree import Path, dotted, names
+from weft_orbax.core.tree import KeyName, Path, dotted, names
 from weft_orbax.errors import MismatchError, MissingLeafError
 
 
@@ -48,7 +48,7 @@ class Matcher:
             raise MismatchError(f"{self._where}: {name} is ambiguous; use the keys {choices}")
         return leaves[0] if leaves else None
 
-    def get(self, name: str | tuple[object, ...]) -> Leaf:
+    def get(self, name: str | tuple[KeyName, ...]) -> Leaf:
         """The leaf with this dotted name, or this tuple of keys."""
         leaf = self.named(name) if isinstance(name, str) else self._by_keys.get(name)
         if leaf is None:

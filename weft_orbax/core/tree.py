@@ -16,7 +16,7 @@ KeyKind = Literal["dict", "list", "tuple", "attr"]
 KeyName = str | int | float | bool | None | tuple[str | int, ...]
 
 
-class Key(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Key(msgspec.Struct, frozen=True, array_like=True, gc=False, forbid_unknown_fields=True):
     """One step down a tree: the kind of container, and the child's name or position in it."""
 
     kind: KeyKind

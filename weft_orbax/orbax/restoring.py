@@ -45,6 +45,21 @@ def restore_leaves(
     return [next(loaded) if isinstance(wish, Wish) else wish.value for wish in planned]
 
 
+def _opened(leaves: Sequence[Leaf], paths: Sequence[tree.Path]) -> list[Leaf]:
+    """DCP stores a tuple or list as one value. It is opened where the target goes inside it."""
+    whole = {
+        leaf.name for leaf in leaves if isinstance(leaf, Value) and not matching.is_empty(leaf)
+    }
+    inside = whole & {tree.dotted(p[:n]) for p in paths for n in range(1, len(p))} if whole else ()
+    opened: list[Leaf] = []
+    for leaf in leaves:
+        if isinstance(leaf, Value) and leaf.name in inside:
+            opened += [Value(*pair) for pair in tree.flatten(leaf.value, leaf.path)]
+        else:
+            opened.append(leaf)
+    return opened
+
+
 def restore_tree(
     source: Source,
     target: Any,
@@ -64,8 +79,9 @@ def restore_tree(
         else:
             paths, results, structure = trees.flatten(target)
         args = trees.args_for(paths, restore_args, "restore_args", spare=partial)
+    leaves = source.leaves if target is None else _opened(source.leaves, paths)
     if target is not None:
-        stored = matching.Matcher(source.leaves, source.path).match(paths)
+        stored = matching.Matcher(leaves, source.path).match(paths)
 
     items, positions, differences, used = [], [], [], set()
     for position, (leaf, wanted, arg) in enumerate(zip(stored, results, args)):
@@ -82,7 +98,7 @@ def restore_tree(
     if not partial:
         differences += [
             f"{leaf.name}: saved as {leaf}, but not in the target"
-            for leaf in source.leaves
+            for leaf in leaves
             if leaf not in used and not matching.is_empty(leaf)
         ]
     restored = restore_leaves(source, items, rules, options, meter, group, differences)
