@@ -1,6 +1,13 @@
 import pytest
 
 from tests.store.disk import Disk
+from weft_orbax.core.store import collect
+
+
+@pytest.fixture(autouse=True)
+def no_rest_between_collections(monkeypatch):
+    """Whether a save collects then doesn't depend on how busy the machine is."""
+    monkeypatch.setattr(collect, "_QUICK", float("inf"))
 
 
 @pytest.fixture

@@ -107,9 +107,9 @@ def litter(root):
     for record in home.glob("refs/*.record"):
         if any(save.encode() in record.read_bytes() for save in saves):
             needed.update([record, record.with_suffix(".needs")])
-            needed.add(table := home / "index" / f"{record.stem}.tiles")
-            hints = home.glob("index/*.hint")
-            needed.update(hint for hint in hints if hint.read_text() == table.name)
+            needed.add(home / "index" / f"{record.stem}.tiles")
+            needs = record.with_suffix(".needs").read_bytes()
+            needed.update(hint for hint in home.glob("index/*.hint") if hint.stem.encode() in needs)
     needed.update(home / "packs" / f"{pack}.pack" for pack in packs)
     fixed = re.compile(r"commit_success\.txt|collected|\w{16}\.id")
     return [

@@ -1,6 +1,8 @@
 import errno
+import itertools
 import os
 import shutil
+import types
 
 import pytest
 
@@ -17,6 +19,7 @@ from tests.store.states import (
     version_at,
     weights,
 )
+from weft_orbax.core.store import collect
 from weft_orbax.core.store.layout import GRACE
 
 
@@ -196,6 +199,20 @@ def test_no_grace_does_not_endanger_an_overwrite(store, root, disk, options):
     with disk.hooked(before=before, after=after):
         weft.save(root / "1", state(2, family=2), overwrite=True, **options)
     assert version_at(root / "1") == 2
+
+
+def test_saves_rest_after_a_slow_search(root, disk, monkeypatch):
+    ticks = itertools.count(step=100)
+    clock = types.SimpleNamespace(monotonic=lambda: next(ticks), time=lambda: disk.now)
+    monkeypatch.setattr(collect, "time", clock)
+    monkeypatch.setattr(collect, "_QUICK", 1)
+    unused = []
+    for step, pause in enumerate([0, 1000, 1500]):
+        disk.now += pause
+        shutil.rmtree(root / str(step - 1), ignore_errors=True)
+        weft.save(root / str(step), state(step, family=step), store_root=root)
+        unused.append(bool(weft.Store(root).usage().unused_bytes))
+    assert unused == [False, True, False]
 
 
 class FullDisk:

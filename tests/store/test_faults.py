@@ -58,7 +58,7 @@ class Scene:
         if self.in_store:
             collect_fully(self.disk, self.root)
             assert self._versions() == found
-            assert [file for file in litter(self.root) if not file.endswith(".hint")] == []
+            assert litter(self.root) == []
 
     def _versions(self):
         return {step: version_at(self.root / step) for step in self.before}

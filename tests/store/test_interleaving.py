@@ -214,7 +214,7 @@ def simulate(tmp_path, monkeypatch):
             for path, version in world.committed.items():
                 world.expect(path, version)
             assert {*weft.Store(root).checkpoints()} == {*map(str, world.committed)}
-            assert [file for file in litter(root) if not file.endswith(".hint")] == []
+            assert litter(root) == []
         return world.done
 
     return simulate

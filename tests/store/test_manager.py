@@ -65,14 +65,10 @@ def test_fifty_steps_with_half_changing_take_little_more_than_the_live_data(
             save(mngr, step, tree(step))
         assert all(same(mngr.restore(step), tree(step)) for step in (48, 49))
     weft.save(live := root.parent / "live", {"a": tree(48), "b": tree(49)}, share=False)
-    if in_store:
-        weft.Store(root).gc()
     assert disk_bytes(root) <= 1.25 * disk_bytes(live)
 
 
-def test_a_store_stops_growing_while_the_user_does_nothing(root, disk, links, options, monkeypatch):
-    # However slow this machine is, collections count as quick enough to run at each save.
-    monkeypatch.setattr("weft_orbax.core.store.collect._QUICK", float("inf"))
+def test_a_store_stops_growing_while_the_user_does_nothing(root, disk, links, options):
     sizes = []
     with manager(root / "run", {"max_to_keep": 2}, **options) as mngr:
         for step in range(24):
@@ -206,10 +202,16 @@ def test_a_step_is_removed_with_all_its_items(run, root):
     assert version_at(root / "1/params") == 1
 
 
-def test_removing_a_steps_only_item_removes_the_step(root):
-    with manager(root) as mngr:
+@pytest.mark.parametrize("adapter", ["handler", "type handler"])
+def test_removing_a_steps_only_item_removes_the_step(root, adapter):
+    stock = ocp.PyTreeCheckpointHandler(type_handler_registry=weft.type_handler_registry())
+    with (
+        manager(root)
+        if adapter == "handler"
+        else ocp.CheckpointManager(root, item_handlers=stock) as mngr
+    ):
         for step in (0, 1):
-            save(mngr, step, state(step))
+            mngr.save(step, args=ocp.args.PyTreeSave(state(step)))
     weft.Store(root).remove("1/default")
     assert os.listdir(root) == ["0"]
 

@@ -29,7 +29,7 @@ from weft_orbax.storage import Folder
 _log = logging.getLogger("weft_orbax")
 _TALLY = "collected"
 _QUICK = 0.1
-"""Seconds. A collection that takes longer is followed by a rest twenty times as long."""
+"""Seconds. A search that takes longer is followed by a rest twenty times as long."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +93,8 @@ def collect(
         return found, absent, overdue
 
     found, absent, overdue = search()
+    # Only searching is overhead. Deleting would take as long later.
+    seconds = time.monotonic() - started
     if overdue and not dry_run:
         # A save that commits from now on sees the marker, and fails. One that came to commit
         # before has its root up or its stamp down, and the second search spares it.
@@ -114,9 +116,8 @@ def collect(
     waiting = {writer: absence for writer, absence in absent.items() if writer in references}
     if not dry_run:
         if not found.error:
-            _stamp(store, waiting, stems(files, "missing"), now + time.monotonic() - started)
-        _tidy(store, files, found, now - max(grace, GRACE))
-        seconds = time.monotonic() - started
+            _stamp(store, waiting, stems(files, "missing"), now + seconds)
+        _tidy(store, files, references, found, now - max(grace, GRACE))
         tally = Tally(len(references), len(references) - len(waiting), time.time(), seconds)
         envelope.store(store.home, _TALLY, tally, durable=False)
 
@@ -251,7 +252,13 @@ def _stamp(
     workers.request_each(store.refs, start, [w for w in waiting if waiting[w].seconds is None])
 
 
-def _tidy(store: StoreFolders, files: Sequence[str], found: Scan, long_ago: float) -> None:
+def _tidy(
+    store: StoreFolders,
+    files: Sequence[str],
+    references: dict[str, _Reference],
+    found: Scan,
+    long_ago: float,
+) -> None:
     """Removes the small files that killed processes left."""
 
     def old(folder: Folder, name: str) -> bool:
@@ -266,12 +273,15 @@ def _tidy(store: StoreFolders, files: Sequence[str], found: Scan, long_ago: floa
             for name in marker.condemned
         ):
             store.refs.delete(f"{run}.marker")
-    drafts = list(found.drafts)
-    index = [] if store.home.remote else store.index.list().files
+    strays, index = list(found.drafts), []
+    # A bucket has no temporary files, and doesn't tell a hint's age.
     if not store.home.remote:
+        index = store.index.list().files
         listings = {store.home: store.home.list().files, store.refs: files, store.index: index}
-        drafts += [(f, name) for f in listings for name in listings[f] if name.endswith(".tmp")]
-    for folder, name in drafts:
+        strays += [(f, name) for f in listings for name in listings[f] if name.endswith(".tmp")]
+        hooks = {hook for reference in references.values() for hook in reference.needs.hooks}
+        strays += [(store.index, f"{hook}.hint") for hook in {*stems(index, "hint")} - hooks]
+    for folder, name in strays:
         with contextlib.suppress(PermissionError):
             if old(folder, name):
                 folder.delete(name)
