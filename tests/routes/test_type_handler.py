@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from etils import epath
 
 import weft_orbax as weft
 from tests.fixtures.arrays import abstract, assert_same, assert_shards, put, sharding
@@ -181,6 +182,13 @@ def test_a_cancelled_save_never_commits(tmp_path):
     run.close()
     assert not (tmp_path / "2").exists()
     weft.open(tmp_path / "1/default").verify()
+
+
+def test_one_instance_saves_to_a_path_again(tmp_path):
+    handler, directory = typed()[0], epath.Path(tmp_path)
+    for step in (1, 2):
+        handler.save(directory, {"step": step})
+    assert handler.restore(directory) == {"step": 2}
 
 
 def test_two_instances_in_one_registry_are_refused(tmp_path):

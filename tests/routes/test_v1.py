@@ -17,6 +17,10 @@ from tests.routes.support import B, W, abstract_of, facts, no_space, pytree_rest
 from weft_orbax.v1 import WeftCheckpointableHandler, context, stats
 
 
+# Orbax drops a coroutine of its own when a save is refused.
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+
+
 def trainer(path, made):
     keep_one = v1.training.preservation_policies.LatestN(1)
     return v1.training.Checkpointer(path, context=made, preservation_policy=keep_one)
@@ -204,6 +208,14 @@ def test_a_state_larger_than_the_snapshot(tmp_path):
         run.save(1, tree)
     assert_same(weft.open(tmp_path / "c/ema")["a"], W)
     assert_same(weft.open(tmp_path / "run/1/state")["b"], W.T)
+
+
+def test_a_refused_checkpointable_leaves_no_thread_waiting(tmp_path):
+    before = set(threading.enumerate())
+    with context(), pytest.raises(weft.UnsupportedError, match="c/state: x: .*object"):
+        v1.save_checkpointables(tmp_path / "c", {"ema": {"w": W}, "state": {"x": object()}})
+    assert [t for t in set(threading.enumerate()) - before if t.name == "weft"] == []
+    assert not (tmp_path / "c").exists()
 
 
 def test_refusals(tmp_path):

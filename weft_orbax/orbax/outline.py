@@ -16,7 +16,7 @@ FILE = "_METADATA"
 TYPESTR = "weft_orbax"
 """The type of every leaf. Orbax names it in its error when our handlers aren't registered."""
 
-_EMPTY = {dict: "Dict", list: "List", tuple: "Tuple"}
+_EMPTY: dict[type, str] = {dict: "Dict", list: "List", tuple: "Tuple"}
 _SEQUENCE_KEY, _DICT_KEY = 1, 2
 
 

@@ -15,6 +15,7 @@ from weft_orbax.core.options import WORKER_BYTES, Options
 from weft_orbax.core.stats import Stats
 from weft_orbax.errors import AbortedError, UnsupportedError
 from weft_orbax.orbax import metadata, outline, private, saving, stock
+from weft_orbax.orbax.checkpointer import _in_background
 from weft_orbax.orbax.handler import WeftCheckpointHandler, WeftRestore, WeftSave
 from weft_orbax.sources import open_source
 
@@ -59,12 +60,12 @@ class WeftCheckpointableHandler:
         casts = _save_args(checkpointable, context.array.saving)
         save = handler.begin(directory.path, WeftSave(checkpointable, casts))
         type(self).stats = save.stats
-        # Orbax may make the directory only once we return, and what didn't fit in the snapshot
-        # has to be written before that.
-        if not save._snapshot.released.is_set():
-            await directory.await_creation()
         primary = ocp.utils.is_primary_host(handler.hosts.primary_host)
-        return _Saving(save.start(), primary, context.asynchronous.timeout_secs)
+        rest = _Saving(save, directory, primary, context.asynchronous.timeout_secs)
+        # What didn't fit in the snapshot has to be written before the user has the state back.
+        if not save._snapshot.released.is_set():
+            save.wait_for_release(await rest.start())
+        return rest
 
     async def load(self, directory: Any, abstract_checkpointable: Any = None) -> Awaitable[Any]:
         context = self._context
@@ -118,24 +119,42 @@ class WeftCheckpointableHandler:
 
 
 class _Saving:
-    """The rest of a save. `training.Checkpointer` cancels it through `commit_futures`."""
+    """The rest of a save. `training.Checkpointer` cancels it through `commit_futures`.
 
-    def __init__(self, save: saving.Save, primary: bool, timeout: float | None) -> None:
+    It starts when awaited: if another checkpointable is refused, no directory will ever come.
+    """
+
+    def __init__(self, save: saving.Save, directory: Any, primary: bool, timeout: float) -> None:
         self.commit_futures = [save]
+        self._save = save
+        self._directory = directory
         self._primary = primary
         self._timeout = timeout
+        self._future: Any = None
+
+    async def start(self) -> Any:
+        if self._future is None:
+            await self._directory.await_creation()
+            self._future = _in_background(self._write)
+        return self._future
+
+    def _write(self) -> None:
+        self._save.run()
+        if self._primary:
+            outline.write(self._save.to.folder)
+
+    async def _finish(self) -> None:
+        try:
+            await asyncio.to_thread((await self.start()).result, self._timeout)
+        except BaseException as failure:
+            self._save.cancel()
+            if isinstance(failure, TimeoutError):
+                where = self._save.to.final.path
+                raise AbortedError(f"{where}: the save timed out: {failure}") from failure
+            raise
 
     def __await__(self) -> Generator[Any, None, None]:
-        return asyncio.to_thread(self._finish).__await__()
-
-    def _finish(self) -> None:
-        (save,) = self.commit_futures
-        try:
-            save.result(self._timeout)
-        except TimeoutError as cause:
-            raise AbortedError(f"{save.to.final.path}: the save timed out: {cause}") from cause
-        if self._primary:
-            outline.write(save.to.folder)
+        return self._finish().__await__()
 
 
 def _save_args(state: Any, settings: Any) -> Any:
