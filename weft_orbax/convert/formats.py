@@ -1,9 +1,10 @@
 """Opening a checkpoint in any format that we convert from."""
 
+import dataclasses
 import os
 
 from weft_orbax.core import names
-from weft_orbax.core.options import Options
+from weft_orbax.core.options import MIB, Options
 from weft_orbax.core.source import Source
 from weft_orbax.errors import NotFoundError, UnsupportedError, storage_errors
 from weft_orbax.sources import look_inside, marked_inside, open_source
@@ -37,7 +38,9 @@ def open_any(path: PathLike, options: Options, allow_pickle: bool = False) -> So
                     f"{folder.path}: reading a stock DCP checkpoint needs torch ({cause}); "
                     "install weft-orbax[torch]"
                 ) from cause
-            return StockSource(path, options, allow_pickle=allow_pickle)
+            # It loads as many chunks at once as fit the limit, and the caller has a buffer too.
+            lean = dataclasses.replace(options, memory_limit=min(options.memory, 128 * MIB))
+            return StockSource(path, lean, allow_pickle=allow_pickle)
         if inside := marked_inside(folder, [names.ROOT, ORBAX_MARK, DCP_MARK]):
             raise look_inside(folder, inside)
     if folder.remote or os.path.exists(folder.path):

@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from weft_orbax.storage import Folder
 
 T = TypeVar("T")
 
+_MOST_IN_FLIGHT = 32 << 20  # TensorStore holds each read several times over.
 _ORIGINS: dict[str, Origin] = {"jax.Array": "jax", "np.ndarray": "numpy", "scalar": "scalar"}
 _PYTHON_NUMBERS = {"bool", "int64", "float64", "complex128"}
 
@@ -123,16 +125,18 @@ class OrbaxSource:
 
     def read(self, requests: Sequence[Request], meter: Meter) -> None:
         meter.expect(sum(r.out.size * r.array.itemsize for r in requests))
-        reads = [
-            (r, self._stores[r.array][tuple(itertools.starmap(slice, r.box))].read())
-            for r in reversed(requests)
-        ]
-        while reads:
-            request, pending = reads.pop()
-            with layout.failing_as(CorruptError, f"{self.path}: {request.array.name}"):
-                block = pending.result()
-            request.put((...,), dtypes.bits(block))
-            meter.count(raw=block.nbytes)
+        flying: deque[tuple[Request, Any]] = deque()
+        size = 0
+        for position, request in enumerate(requests, 1):
+            index = tuple(itertools.starmap(slice, request.box))
+            flying.append((request, self._stores[request.array][index].read()))
+            size += request.out.nbytes
+            while flying and (size > _MOST_IN_FLIGHT or position == len(requests)):
+                oldest, pending = flying.popleft()
+                with layout.failing_as(CorruptError, f"{self.path}: {oldest.array.name}"):
+                    oldest.put((...,), dtypes.bits(pending.result()))
+                size -= oldest.out.nbytes
+                meter.count(raw=oldest.out.size * oldest.array.itemsize)
 
     def verify(self, meter: Meter, data: bool = True) -> dict[Leaf, str]:
         """With `data`, every chunk must be there and decode."""
