@@ -179,6 +179,12 @@ def test_small_leaves_share_requests(s3, s3_requests):
     assert len(s3_requests()) == 3  # The root, the part and the pack.
 
 
+def test_a_save_lists_neither_the_packs_nor_the_index(s3, state, s3_requests):
+    weft.save(f"{s3}/1", state, store_root=s3)
+    listed = {line.partition("%2F")[2] for line in s3_requests() if "list-type" in line}
+    assert listed == {".weft%2Fids%2F", ".weft%2Frefs%2F", "1%2F"}
+
+
 def growth_while_saving(rank, url, limit):
     rng = np.random.default_rng(0)
     weft.save(f"{url}/warm", [np.arange(3)])

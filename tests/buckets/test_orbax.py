@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_equal
 
@@ -80,7 +81,7 @@ def test_a_failed_step_is_not_committed_and_can_be_saved_again(bucket, state):
 def test_s3_needs_a_commit_file(s3, state):
     # Otherwise Orbax commits by renaming a directory, and S3 has none.
     with (
-        pytest.raises((weft.UnsupportedError, FileNotFoundError)),
+        pytest.raises(weft.UnsupportedError, match="COMMIT_FILE"),
         ocp.CheckpointManager(s3, handler_registry=weft.handler_registry()) as run,
     ):
         run.save(1, args=ocp.args.StandardSave(state))
@@ -108,6 +109,14 @@ def test_checkpointer(bucket, state, objects):
         assert checkpointer.metadata(url).custom_metadata == {"n": 1}
     assert_equal(jax.device_get(restored), at_step(state, 1))
     assert not old.keys() & objects(url, ".pack")
+
+
+def test_checkpointer_sees_past_a_cached_listing(bucket, state):
+    weft.save(f"{bucket}/1", state)
+    assert [path.name for path in epath.Path(bucket).iterdir()] == ["1"]
+    weft.save(f"{bucket}/2", state)
+    with weft.WeftCheckpointer() as checkpointer, pytest.raises(weft.ExistsError):
+        checkpointer.save(f"{bucket}/2", state)
 
 
 def save_from_two_hosts(rank, url, state):

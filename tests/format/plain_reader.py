@@ -115,7 +115,8 @@ class PlainReader:
             return own
         self.met.add("store")
         id_, location = self.root["store"][:2]
-        above = (p for p in [self.folder, *self.folder.parents] if (p / f".weft/{id_}.id").exists())
+        marker = f".weft/ids/{id_}.id"
+        above = (p for p in [self.folder, *self.folder.parents] if (p / marker).exists())
         return next(above, Path(location)) / ".weft" / "packs" / f"{name}.pack"
 
     def _planes(self, record, planes, count, base):

@@ -111,9 +111,9 @@ def litter(root):
             needs = record.with_suffix(".needs").read_bytes()
             needed.update(hint for hint in home.glob("index/*.hint") if hint.stem.encode() in needs)
     needed.update(home / "packs" / f"{pack}.pack" for pack in packs)
-    fixed = re.compile(r"commit_success\.txt|collected|\w{16}\.id")
+    fixed = re.compile(r"commit_success\.txt|collected|ids/\w{16}\.id")
     return [
         str(path.relative_to(root))
         for path in files(root)
-        if path not in needed and not (path.parent == home and fixed.fullmatch(path.name))
+        if path not in needed and not fixed.fullmatch(str(path).removeprefix(f"{home}/"))
     ]

@@ -11,7 +11,7 @@ from weft_orbax.storage import Bytes, Folder, NewFile, Stat
 
 def pack_size(folder: Folder) -> int:
     """Where to end a pack. One for a bucket is held in memory until it is complete."""
-    return 8 * MIB if folder.remote else 32 * MIB
+    return 7 * MIB if folder.remote else 32 * MIB
 
 
 class PackFile(NamedTuple):

@@ -43,6 +43,12 @@ class WeftCheckpointer:
     def _path(self, directory: epath.PathLike) -> epath.Path:
         return epath.Path(self.handler.options.folder(directory).path)
 
+    def _taken(self, path: epath.Path) -> bool:
+        # On a bucket, epath answers from cached listings, which lack what others have written.
+        folder = self.handler.options.folder(path)
+        with storage_errors(f"saving {path}"):
+            return any(folder.list()) if folder.remote else path.exists()
+
     def _checkpointer(self, directory: epath.Path) -> Any:
         remote = self.handler.options.folder(directory).remote
         if remote not in self._orbax:
@@ -76,7 +82,7 @@ class WeftCheckpointer:
         # One process looks, so that all take the same way.
         group = Group("look", str(path), self.handler.hosts, options.timeout)
         with group.sharing_failure():
-            taken = group.agree("taken", "", str, lambda _: "yes" if path.exists() else "")
+            taken = group.agree("taken", "", str, lambda _: "yes" if self._taken(path) else "")
         if not taken:
             self._checkpointer(path).save(path, args=args, custom_metadata=custom_metadata)
         elif not force:

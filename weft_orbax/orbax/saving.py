@@ -32,6 +32,15 @@ def final_path(path: PathLike) -> str:
     return "/".join(part.split(ocp.utils.TMP_DIR_SUFFIX)[0] for part in str(path).split("/"))
 
 
+def _refuse_rename(to: Destination) -> None:
+    """Orbax would fail at it only after the upload, saying that a key doesn't exist."""
+    if to.final.path.startswith("s3://") and to.folder != to.final:
+        raise UnsupportedError(
+            f"{to.final.path}: Orbax can't commit by renaming on S3; give it atomicity_options="
+            "ocp.options.AtomicityOptions(mode=ocp.options.AtomicityMode.COMMIT_FILE)"
+        )
+
+
 class Save:
     """Making one takes the snapshot. `run` or `start` then writes it."""
 
@@ -52,6 +61,7 @@ class Save:
         with group.sharing_failure():
             with self._meter.phase("plan"):
                 self.to = Destination(directory, options, final_path(directory))
+                _refuse_rename(self.to)
                 with located(self.to.final.path):
                     described = [_describe(*item, group) for item in items]
                 placed = [(leaf, held) for leaf, held, _ in described]

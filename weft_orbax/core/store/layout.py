@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
-from weft_orbax.core import names, steps
+from weft_orbax.core import names, steps, workers
 from weft_orbax.core.index import Part
 from weft_orbax.core.manifest import StoreEntry
 from weft_orbax.core.options import Options
@@ -15,6 +16,7 @@ from weft_orbax.errors import NotFoundError, UnsupportedError
 from weft_orbax.storage import Folder
 
 HOME = ".weft"
+_IDS = "ids"
 GRACE = 3600.0
 """Seconds between the two scans that must miss a checkpoint before it counts as deleted."""
 
@@ -116,8 +118,16 @@ def _has(folder: Folder, file: str) -> bool:
     return False
 
 
+def _having(folders: Iterable[Folder], file: str) -> list[Folder]:
+    """Those that have `.weft/<file>`. On a bucket, all are asked at once."""
+    asked = list(folders)
+    found = workers.request_each(asked[0], lambda f: _has(f, file), asked) if asked else []
+    return list(itertools.compress(asked, found))
+
+
 def existing(root: Folder) -> StoreFolders:
-    ids = stems(root.child(HOME).list().files, "id")
+    # The ids have their own folder because listing `.weft/` on a bucket lists every pack too.
+    ids = stems(root.child(HOME).child(_IDS).list().files, "id")
     if not ids:
         raise NotFoundError(f"{root.path}: no store here; a save with store_root makes one")
     return StoreFolders(root, min(ids))
@@ -125,13 +135,12 @@ def existing(root: Folder) -> StoreFolders:
 
 def enclosing(folder: Folder) -> StoreFolders | None:
     """The store that `folder` is, or lies in."""
-    return next((existing(above) for above in _upwards(folder) if _has(above, _KEEP)), None)
+    return next(map(existing, _having(_upwards(folder), _KEEP)), None)
 
 
 def find(checkpoint: Folder, saved: StoreEntry, options: Options) -> StoreFolders | None:
     """A checkpoint's store: above where it is now, or else where the store was."""
-    marker = f"{saved.id}.id"
-    root = next((above for above in _upwards(checkpoint) if _has(above, marker)), None)
+    root = next(iter(_having(_upwards(checkpoint), f"{_IDS}/{saved.id}.id")), None)
     if root is None:
         with contextlib.suppress(ValueError):
             root = options.folder(saved.root)
@@ -144,17 +153,17 @@ def prepare(root: Folder, checkpoint: Folder) -> StoreFolders:
         store = existing(root)
     except NotFoundError:
         store = None
-    for above in _upwards(checkpoint):
-        if store and above == root:
-            return store
-        if above != root and _has(above, _KEEP):
-            raise UnsupportedError(f"{root.path}: stores don't nest, and {above.path} is one too")
+    others = (f for f in _upwards(checkpoint) if f != root and (not store or under(f, root)))
+    for above in _having(others, _KEEP):
+        raise UnsupportedError(f"{root.path}: stores don't nest, and {above.path} is one too")
+    if store:
+        return store
     # Writers that race here each add an id, and all are valid. The id comes last, so a store that
     # has one is complete.
     store = StoreFolders(root, names.new_id())
     store.home.make(like_parent=True)
     store.home.replace(_KEEP, b"A weft_orbax store. Checkpoints under its root may need it.\n")
-    for folder in (store.packs, store.refs, store.index):
+    for folder in (store.packs, store.refs, store.index, ids := store.home.child(_IDS)):
         folder.make(like_parent=True)
-    store.home.replace(f"{store.id}.id", b"")
+    ids.replace(f"{store.id}.id", b"")
     return store
