@@ -16,7 +16,6 @@ from tests.fixtures.arrays import abstract, assert_same, assert_shards, put, sha
 from tests.routes.support import B, W, abstract_of, facts, no_space, pytree_restore, state, typed
 from weft_orbax.v1 import WeftCheckpointableHandler, context, stats
 
-
 # Orbax drops a coroutine of its own when a save is refused.
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
