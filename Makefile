@@ -11,7 +11,7 @@ PINS ?= torch==2.13.0
 	touch $@
 
 .venv/.full: .venv/.base
-	$(BIN)/pip install -q $(PINS) -e '.[test,dev,bench]'
+	$(BIN)/pip install -q $(PINS) -e '.[dev]'
 	touch $@
 
 demo: .venv/.base
@@ -32,6 +32,7 @@ test-versions:
 	bash .ci/versions
 
 bench: .venv/.full
+	$(BIN)/pip install -q -e '.[bench]'
 	bash .ci/servers
 	$(BIN)/python -m benchmarks $(ONLY)
 

@@ -101,4 +101,4 @@ def test_show_imports_no_framework_and_copes_with_an_ascii_terminal(run):
         assert expected in done.stdout
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
         assert "numpy" in imported
-        assert not imported & {"jax", "orbax", "torch", "tensorstore"}
+        assert not imported & {"jax", "orbax", "torch", "tensorstore", "ml_dtypes"}

@@ -4,7 +4,6 @@ import logging
 import warnings
 from collections.abc import Iterable
 
-import ml_dtypes
 import numpy as np
 
 from weft_orbax.core import dtypes
@@ -69,6 +68,8 @@ def _same_family(old: str, new: str) -> bool:
 def _narrows(old: str, new: str) -> bool:
     if old == new or not _same_family(old, new):
         return False
+    import ml_dtypes
+
     before, after = (ml_dtypes.finfo(dtypes.numpy_dtype(name, name)) for name in (old, new))
     return after.nmant < before.nmant or float(after.max) < float(before.max)
 

@@ -2,7 +2,6 @@
 
 import functools
 
-import ml_dtypes
 import numpy as np
 
 from weft_orbax.errors import UnsupportedError
@@ -50,6 +49,8 @@ def name_of(dtype: np.dtype, where: str) -> str:
 
 @functools.cache
 def _lookup(dtype: str) -> np.dtype | None:
+    import ml_dtypes  # It takes longer to import than NumPy, and listing leaves doesn't need it.
+
     kind = getattr(np, dtype, None) or getattr(ml_dtypes, dtype, None)
     return None if kind is None else np.dtype(kind)
 

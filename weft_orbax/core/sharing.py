@@ -27,11 +27,16 @@ class Sharing:
         self._shelf = shelf
         self._options = options
         self._meter = meter
-        self._run = _run_of(final)
+        self._top = shelf.store.root.path if shelf.store else ""
+        self._run = _run_of(final, self._top)
         possible = options.share and (shelf.store or not final.remote)
         recalled = known.recall(final.remote) if possible else []
         # This run's come first. Another's copy of a tile may be where no link can reach.
-        self._own = [sighting for sighting in recalled if _run_of(sighting.checkpoint) == self._run]
+        self._own = [
+            sighting
+            for sighting in recalled
+            if _run_of(sighting.checkpoint, self._top) == self._run
+        ]
         self._sightings = self._own + [s for s in recalled if s not in self._own]
         self._origins: dict[str, PackFile] = {}
 
@@ -103,7 +108,7 @@ class Sharing:
         # A pack that another run keeps alive costs nothing to pin.
         spared = set()
         for sighting in self._sightings:
-            if _run_of(sighting.checkpoint) != self._run and (
+            if _run_of(sighting.checkpoint, self._top) != self._run and (
                 both := packs.keys() & sighting.packs
             ):
                 spared |= both
@@ -121,7 +126,7 @@ class Sharing:
             known.forget(pack, self._own)
 
 
-def _run_of(checkpoint: Folder) -> str:
+def _run_of(checkpoint: Folder, top: str) -> str:
     """The same for all steps of a run: the path above the folder that bears the step's number."""
-    above, numbered = re.subn(r"/\d+(/[^/]*[^/\d][^/]*)?$", "", checkpoint.path)
+    above, numbered = re.subn(r"/\d+(/[^/]*[^/\d][^/]*)?$", "", checkpoint.path.removeprefix(top))
     return above if numbered else re.sub(r"/[^/]*\d[^/]*(/\D*)?$", "", above)

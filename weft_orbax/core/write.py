@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 import numpy as np
 
-from weft_orbax.core import deltas, dtypes, envelope, index, known, names, tree, workers
+from weft_orbax.core import deltas, dtypes, index, known, tree, workers
 from weft_orbax.core.codec import Codec, tile_id
-from weft_orbax.core.commit import Destination, Receipt
+from weft_orbax.core.commit import Destination, Receipt, write_part
 from weft_orbax.core.fetch import Fetcher
 from weft_orbax.core.geometry import MAX_TILE_BYTES, Box, Overlap
 from weft_orbax.core.index import Stored
 from weft_orbax.core.known import Base, Place
-from weft_orbax.core.manifest import ArrayEntry, PartEntry
+from weft_orbax.core.manifest import ArrayEntry
 from weft_orbax.core.packs import PackFile, PackWriter
 from weft_orbax.core.plan import Plan
 from weft_orbax.core.sharing import Sharing
@@ -122,7 +122,7 @@ class Writer:
         with self._meter.phase("write"):
             batches = _batches(self._cut(shards))
             if self._shelf.store:
-                self._discover(batches)
+                batches = self._discover(batches)
             # Misses are written at once. Hits wait until it is known how alive their packs are.
             self._each_run(batches, self._write_or_defer)
             deferred, self._deferred = sorted(self._deferred, key=lambda piece: piece.key), []
@@ -171,15 +171,25 @@ class Writer:
         self._shelf.hold(pack, file)
         self._meter.count(written=file.size)
 
-    def _discover(self, batches: deque[list[_Piece]]) -> None:
+    def _discover(self, batches: deque[list[_Piece]]) -> deque[list[_Piece]]:
+        """Looks for the tiles in the store. Gives those that need a second look at their data."""
         forms: dict[bytes, tuple[int, int]] = {}
 
         def identify(run: list[_Piece], planes: np.ndarray, *_: object) -> None:
-            forms.update(dict.fromkeys(map(tile_id, planes), _form(run[0])))
+            for piece, own in zip(run, planes):
+                self._ids[piece.key] = id_ = tile_id(own)
+                forms[id_] = _form(piece)
 
         self._each_run(batches.copy(), identify)
         self._sizes |= {id_: width * count for id_, (width, count) in forms.items()}
         self._sharing.discover(forms)
+        if self._options.delta:
+            return batches  # Even a hit needs its sketch.
+        pieces = [piece for batch in batches for piece in batch]
+        for piece in pieces:
+            piece.hit = self._sharing.find(self._ids[piece.key])
+        self._deferred += [piece for piece in pieces if piece.hit]
+        return _batches(piece for piece in pieces if not piece.hit)
 
     def _write_or_defer(
         self, run: list[_Piece], planes: np.ndarray, codec: Codec, pack: PackWriter
@@ -265,12 +275,7 @@ class Writer:
             sizes = {pack: file.size for pack, file in shelf.held.items()}
             part = index.build_part(save, self._rank, tiles, sizes)
             shelf.keep(part)
-            content = envelope.seal(part, folder.path)
-            with contextlib.closing(folder.create(names.part_file(save, self._rank))) as file:
-                file.append([content])
-                file.finish()
-            folder.sync()
-            self._meter.count(written=len(content))
+            entry = write_part(folder, part, self._meter)
             if lost := shelf.lost():
                 raise AbortedError(f"{lost[0]} was removed during the save")
             if shelf.store:
@@ -281,7 +286,6 @@ class Writer:
                 shelf.publish(listed, hints.hooks_of(self._sizes))
             if self._options.share:
                 self._remember()
-        entry = PartEntry(len(content), envelope.checksum(content))
         return Receipt(save, self._rank, entry, len(tiles), shelf.writer)
 
     def _remember(self) -> None:
