@@ -1,5 +1,7 @@
 """The same trees and args for stock Orbax and for us. docs/orbax-routes.md lists what differs."""
 
+import enum
+
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -111,3 +113,14 @@ def test_deliberate_differences(tmp_path, case):
         else:
             actual = restored(route, handler, tmp_path / route, args)
         assert facts(actual["x"] if isinstance(actual, dict) else actual) == facts(expected), route
+
+
+def test_enum_leaves_are_their_values(tmp_path):
+    phase, mode = enum.IntEnum("Phase", "WARM MAIN"), enum.StrEnum("Mode", "FAST")
+    for route, handler in handlers().items():
+        args = ocp.args.PyTreeSave({"phase": phase.MAIN, "mode": mode.FAST})
+        ocp.Checkpointer(handler).save(tmp_path / route, args=args)
+        bare = restored(route, handler, tmp_path / route, PyTree())
+        assert facts(bare) == facts({"phase": 2, "mode": "fast"})
+        args = pytree_restore({"phase": phase.WARM, "mode": ""})
+        assert restored(route, handler, tmp_path / route, args)["phase"] is phase.MAIN

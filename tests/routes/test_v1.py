@@ -311,3 +311,17 @@ def test_two_hosts_save_load_and_fail_together(processes, tmp_path):
     assert all("No space left" in error for error in errors)
     assert not (tmp_path / "run/2").exists()
     assert_same(weft.open(tmp_path / "run/1/state")["w"], W)
+
+
+def test_load_and_transforms_take_what_the_handler_wrote(tmp_path):
+    with ocp.CheckpointManager(tmp_path / "run", handler_registry=weft.handler_registry()) as run:
+        run.save(1, args=ocp.args.StandardSave(state()))
+    with weft.WeftCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "c", {"old": 1})
+        checkpointer.save(tmp_path / "c", state(), force=True)
+    renamed = pytree_restore({"n": 0}, transforms={"n": ocp.Transform(original_key="step")})
+    with context():
+        for path in (tmp_path / "run/1", tmp_path / "c"):
+            assert facts(v1.load(path)) == facts(state())
+            assert v1.metadata(path).metadata["params"]["w"].shape == W.shape
+    assert ocp.Checkpointer(typed()[0]).restore(tmp_path / "c", args=renamed) == {"n": 7}

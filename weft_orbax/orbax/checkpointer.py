@@ -11,7 +11,7 @@ from etils import epath
 from weft_orbax.core import names
 from weft_orbax.core.stats import Stats
 from weft_orbax.errors import ExistsError, storage_errors
-from weft_orbax.orbax import stock
+from weft_orbax.orbax import outline, stock
 from weft_orbax.orbax.group import Group
 from weft_orbax.orbax.handler import WeftCheckpointHandler, WeftRestore, WeftSave
 from weft_orbax.orbax.rename import SyncedRename
@@ -104,6 +104,7 @@ class WeftCheckpointer:
             with storage_errors(f"saving {path}"):
                 for entry in (path / name for name in set(stale) - _STEP_FILES - {names.ROOT}):
                     entry.rmtree() if entry.is_dir() else entry.unlink()
+                outline.write(folder)
                 store = ocp.metadata.metadata_store(enable_write=True, blocking_write=True)
                 store.update(
                     path / "_CHECKPOINT_METADATA",
@@ -120,7 +121,7 @@ class WeftCheckpointer:
                 save.run()
                 group.agree("finish", "", str, finish)
 
-        self._overwrite = _in_background(run)
+        self._overwrite = in_background(run)
         save.wait_for_release(self._overwrite)
 
     def restore(
@@ -183,7 +184,7 @@ class WeftCheckpointer:
         self.close()
 
 
-def _in_background(work: Callable[[], None]) -> concurrent.futures.Future:
+def in_background(work: Callable[[], None]) -> concurrent.futures.Future:
     future: concurrent.futures.Future = concurrent.futures.Future()
 
     def run() -> None:

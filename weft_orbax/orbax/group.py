@@ -82,6 +82,14 @@ class Group:
                 report = f"process {self.members[self.rank]} failed with {cause}"
                 self._client.key_value_set(f"{self._prefix}/failed", report)
 
+    def raise_earlier_failure(self) -> None:
+        """Raises if another process failed before this one, which may be why this one did."""
+        if self.size > 1:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                first = self._client.key_value_try_get(f"{self._prefix}/failed")
+                if not first.startswith(f"process {self.members[self.rank]} "):
+                    raise AbortedError(f"{self._path}: {first}")
+
     def check(self) -> None:
         if self.size > 1 and not self._stopped and time.monotonic() >= self._next_poll:
             self._next_poll = time.monotonic() + _POLL

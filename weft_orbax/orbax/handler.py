@@ -15,7 +15,7 @@ from weft_orbax.core.source import Source
 from weft_orbax.core.stats import Meter, Stats
 from weft_orbax.core.store import collect
 from weft_orbax.errors import AbortedError, NotFoundError, UnsupportedError, storage_errors
-from weft_orbax.orbax import metadata, private, restoring, saving, stock
+from weft_orbax.orbax import metadata, outline, private, restoring, saving, stock
 from weft_orbax.orbax.group import Group
 from weft_orbax.orbax.wishes import Rules
 from weft_orbax.sources import open_source
@@ -51,6 +51,7 @@ class WeftCheckpointHandler(ocp.AsyncCheckpointHandler):
         with storage_errors(f"saving {directory}"):
             if not self.options.folder(directory).stat(names.ROOT):
                 raise AbortedError(f"{saving.final_path(directory)}: the save didn't finish")
+        outline.write(self.options.folder(directory))
 
     def restore(self, directory: epath.Path, args: Any = None) -> Any:
         args = args or WeftRestore()

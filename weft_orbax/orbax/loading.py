@@ -205,7 +205,7 @@ class _Loader:
         if stacked:
             return self._stacked(position, shards)
         kind = wish.sharding.memory_kind
-        homes = [jax.sharding.SingleDeviceSharding(device, memory_kind=kind) for device in shards]
+        homes = [shardings.single_device(device, memory_kind=kind) for device in shards]
         placed = jax.device_put(list(shards.values()), homes)
         array = jax.make_array_from_single_device_arrays(
             wish.shape, wish.sharding, placed, dtype=dtype

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import enum
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,7 +20,15 @@ from weft_orbax.core.plan import make_plan
 from weft_orbax.core.stats import Meter
 from weft_orbax.core.tree import Path
 from weft_orbax.core.write import Shard, Sliceable, Writer
-from weft_orbax.errors import AbortedError, MismatchError, UnsupportedError, WeftError, located
+from weft_orbax.errors import (
+    AbortedError,
+    CorruptError,
+    MismatchError,
+    StorageError,
+    UnsupportedError,
+    WeftError,
+    located,
+)
 from weft_orbax.orbax import shardings, snapshot, trees
 from weft_orbax.orbax.group import Group
 from weft_orbax.storage import PathLike
@@ -111,7 +120,9 @@ class Save:
         group, receipt = self._group, None
         try:
             with group.sharing_failure(), workers.quick_switching:
-                with Writer(self.to, self._plan, group.rank, self._meter, group.check) as writer:
+                writer = Writer(self.to, self._plan, group.rank, self._meter, group.check)
+                # A failed writer removes every process's files, so the cause goes out first.
+                with writer, group.sharing_failure():
                     for stage in self._snapshot.stages():
                         writer.write(self._taken(stage))
                     receipt = writer.finish()
@@ -122,6 +133,8 @@ class Save:
             # Orbax would take a cancellation for success, and commit the step.
             if isinstance(failure, _CANCELLED):
                 raise AbortedError(f"{self.to.final.path}: the save was cancelled") from failure
+            if isinstance(failure, StorageError | CorruptError):
+                group.raise_earlier_failure()
             raise
         finally:
             self._snapshot.drop()
@@ -148,6 +161,11 @@ class Save:
         self._future = ocp.future.CommitFutureAwaitingContractedSignals(write(), name="weft")
         self.wait_for_release(self._future)
         return self
+
+    @property
+    def released(self) -> bool:
+        """Whether the user may change the state."""
+        return self._snapshot.released.is_set()
 
     def wait_for_release(self, future: Any) -> None:
         """Returns when the user may change the state, or when the save has ended."""
@@ -197,7 +215,12 @@ def _describe(path: Path, leaf: Any, args: Any, group: Group) -> tuple[Leaf, Pla
         plain = type(leaf) in (dict, list, tuple)
         return Value(path, leaf if plain else {} if hasattr(leaf, "keys") else None), None, None
     else:
-        info, data = leaves.host_leaf(path, leaf)
+        info, data = leaves.host_leaf(
+            path,
+            leaf.value
+            if isinstance(leaf, enum.Enum) and isinstance(leaf, int | float | str)
+            else leaf,
+        )
         if isinstance(info, ArrayInfo):
             held = placement.everywhere(info.shape, group.size)
     if args is not None and args.dtype is not None:

@@ -5,7 +5,7 @@ import math
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from weft_orbax.core import geometry, placement
 from weft_orbax.core.geometry import Box, Shape
@@ -14,6 +14,11 @@ from weft_orbax.core.placement import Placement
 from weft_orbax.errors import UnsupportedError
 
 AXIS_TYPES = {kind.name.lower(): kind for kind in AxisType}
+
+# JAX 0.12 deprecates the class, and early releases lack the function.
+single_device = (
+    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -43,7 +48,7 @@ def describe(sharding: jax.sharding.Sharding) -> Sharding | None:
     device = next(iter(sharding.device_set))
     # The default goes unnamed, as its name differs between platforms and releases.
     kind = None if sharding.memory_kind == device.default_memory().kind else sharding.memory_kind
-    if isinstance(sharding, SingleDeviceSharding):
+    if len(sharding.device_set) == 1 and not isinstance(sharding, NamedSharding):
         return Sharding(devices=(device.id,), platform=device.platform, memory_kind=kind)
     if not isinstance(sharding, NamedSharding):
         return None
@@ -73,7 +78,7 @@ def rebuild(saved: Sharding, shape: Shape) -> jax.sharding.Sharding | None:
         devices = [here[id_] for id_ in saved.devices]
         if not saved.axes:
             mine = devices[0].process_index == jax.process_index()
-            return SingleDeviceSharding(devices[0], memory_kind=saved.memory_kind) if mine else None
+            return single_device(devices[0], memory_kind=saved.memory_kind) if mine else None
         if len(set(devices)) != math.prod(saved.mesh) or len(saved.spec) > len(shape):
             return None
         kinds = tuple(AXIS_TYPES[kind] for kind in saved.axis_types)

@@ -12,6 +12,7 @@ import numpy as np
 from weft_orbax.core import buffers
 from weft_orbax.core.dtypes import bits
 from weft_orbax.core.write import Shard
+from weft_orbax.orbax import shardings
 
 _ROOM_FACTOR = 2
 _TRANSFER_BYTES = 256 << 20
@@ -157,4 +158,4 @@ def _pinned(array: jax.Array) -> jax.sharding.Sharding:
     (device,) = array.devices()
     kinds = [memory.kind for memory in device.addressable_memories()]
     kind = "pinned_host" if "pinned_host" in kinds else None
-    return jax.sharding.SingleDeviceSharding(device, memory_kind=kind)
+    return shardings.single_device(device, memory_kind=kind)

@@ -15,7 +15,7 @@ from weft_orbax.core.options import WORKER_BYTES, Options
 from weft_orbax.core.stats import Stats
 from weft_orbax.errors import AbortedError, UnsupportedError
 from weft_orbax.orbax import metadata, outline, private, saving, stock
-from weft_orbax.orbax.checkpointer import _in_background
+from weft_orbax.orbax.checkpointer import in_background
 from weft_orbax.orbax.handler import WeftCheckpointHandler, WeftRestore, WeftSave
 from weft_orbax.sources import open_source
 
@@ -63,7 +63,7 @@ class WeftCheckpointableHandler:
         primary = ocp.utils.is_primary_host(handler.hosts.primary_host)
         rest = _Saving(save, directory, primary, context.asynchronous.timeout_secs)
         # What didn't fit in the snapshot has to be written before the user has the state back.
-        if not save._snapshot.released.is_set():
+        if not save.released:
             save.wait_for_release(await rest.start())
         return rest
 
@@ -135,7 +135,7 @@ class _Saving:
     async def start(self) -> Any:
         if self._future is None:
             await self._directory.await_creation()
-            self._future = _in_background(self._write)
+            self._future = in_background(self._write)
         return self._future
 
     def _write(self) -> None:

@@ -1,13 +1,14 @@
 """What a target leaf and its restore args ask for. This is the one leaf conversion on restore."""
 
 import dataclasses
+import enum
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental.layout import Format
-from jax.sharding import AbstractMesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, NamedSharding
 
 from weft_orbax.core import dtypes
 from weft_orbax.core.geometry import Shape
@@ -69,6 +70,10 @@ def wish_for(leaf: Leaf, target: Any, args: Any, rules: Rules) -> Wish | Value:
     if isinstance(array, Value):
         if kind in (None, type(array.value)) and asked is None and not hasattr(target, "shape"):
             return array
+        if isinstance(kind, enum.EnumType) and issubclass(kind, type(array.value)):
+            if array.value not in list(kind):
+                raise Misfit(f"saved as {array.value!r}, which is no {kind.__name__}")
+            return Value(array.path, kind(array.value))
         array, inline = _as_array(array, kind)
         kind = kind or type(leaf.value)  # type: ignore[union-attr]
     if kind is None:
@@ -177,7 +182,7 @@ def _fit_devices(wish: Wish, target: Any, args: Any, rules: Rules) -> None:
     if sharding is None and wish.array.sharding:
         sharding = shardings.rebuild(wish.array.sharding, wish.shape)
     wish.sharding = (
-        sharding or rules.fallback_sharding or SingleDeviceSharding(jax.local_devices()[0])
+        sharding or rules.fallback_sharding or shardings.single_device(jax.local_devices()[0])
     )
     wish.spread = isinstance(args, ocp.type_handlers.SingleReplicaArrayRestoreArgs)
     try:
