@@ -29,7 +29,7 @@ test-wheel:
 
 # The JAX tests on the newest JAX and Orbax, and on the oldest Orbax that we support.
 test-versions:
-	bash .ci/versions
+	PYTHON=$(PYTHON) bash .ci/versions
 
 bench: .venv/.full
 	$(BIN)/pip install -q -e '.[bench]'

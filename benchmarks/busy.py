@@ -60,7 +60,7 @@ def main():
             ("save under pure Python, s", "save", spinning),
             ("lost by a training loop, s", "lost", functools.partial(training_round, state=state)),
         ]:
-            results = harness.paired({who: functools.partial(one_round, who) for who in NAMES}, 5)
+            results = harness.paired({who: functools.partial(one_round, who) for who in NAMES}, 3)
             medians = {who: harness.median(results, who, figure) for who in NAMES}
             ratio = harness.speedup(results, *NAMES, figure)
             rows.append({"SmolLM2 bf16": label, "devices": devices, **medians, "x stock": ratio})

@@ -52,19 +52,19 @@ def settle():
 
 def round_trip(state, target, writer, reader):
     """A save is timed until its files and their directory are durable."""
-    figures = {}
+    figures, raw = {}, sum(tensor.nbytes for tensor in state.values())
     for tensor in target.values():
         tensor.zero_()
     with harness.scratch() as path:
         settle()
-        with harness.timed(figures, "save"):
+        with harness.timed(figures, "save", raw):
             dcp.save({"state": state}, storage_writer=writer(path))
             harness.make_durable(path)
-        with harness.timed(figures, "load"):
+        with harness.timed(figures, "load", raw):
             dcp.load({"state": target}, storage_reader=reader(path))
             settle()
         harness.drop_cache(path)
-        with harness.timed(figures, "cold load"):
+        with harness.timed(figures, "cold load", raw):
             dcp.load({"state": target}, storage_reader=reader(path))
             settle()
         figures["bytes"] = harness.disk_bytes(path)

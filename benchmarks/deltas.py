@@ -28,13 +28,13 @@ def run_round(contender, series):
     ):
         for step, values in enumerate(series):
             state = workloads.on_devices(values, (8,))
-            with harness.timed(figures, "save"):
+            with harness.timed(figures, "save", rounds.raw_bytes(values)):
                 run.save(step, args=ocp.args.StandardSave(state))
                 run.wait_until_finished()
                 harness.make_durable(path / str(step))
             totals["save"] += figures["save"]
         for step, values in enumerate(series):
-            with harness.timed(figures, "restore"):
+            with harness.timed(figures, "restore", rounds.raw_bytes(values)):
                 restored = jax.block_until_ready(
                     run.restore(step, args=ocp.args.StandardRestore(target))
                 )

@@ -10,11 +10,14 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+import psutil
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 RESULTS = Path(__file__).parent.parent / "build" / "results"
+_NEEDS_NO_WARM_UP = 12  # Seconds in a round, beside which first-call costs vanish.
 
 
 @contextlib.contextmanager
@@ -31,9 +34,14 @@ def scratch():
 
 
 @contextlib.contextmanager
-def timed(figures, name):
-    """Puts the block's wall time in `figures[name]`."""
+def timed(figures, name, memory=0):
+    """Puts the block's wall time in `figures[name]`. `memory` is the size of its state.
+
+    A virtual machine hands idle memory back to its host, and the next touch then costs ten times
+    what the work does. Touching some first spares every contender that lottery.
+    """
     gc.collect()
+    np.empty(int(min(2.5 * memory, psutil.virtual_memory().free / 2)), np.uint8)[::4096] = 0
     start = time.perf_counter()
     yield
     figures[name] = time.perf_counter() - start
@@ -70,9 +78,11 @@ def paired(contenders, rounds):
     results = {name: [] for name in names}
     for turn in range(rounds + 1):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            figures = contenders[name]()
-            if turn:
-                results[name].append(figures)
+            if len(results[name]) < rounds:
+                start = time.perf_counter()
+                figures = contenders[name]()
+                if turn or time.perf_counter() - start > _NEEDS_NO_WARM_UP:
+                    results[name].append(figures)
     return results
 
 

@@ -26,11 +26,11 @@ FIGURES = ("save", "restore", "cold restore")
 def plain_round(values, save, load):
     figures = {}
     with harness.scratch() as top:
-        with harness.timed(figures, "save"):
+        with harness.timed(figures, "save", rounds.raw_bytes(values)):
             save(top / "one")
             harness.make_durable(top)
         for name in FIGURES[1:]:
-            with harness.timed(figures, name):
+            with harness.timed(figures, name, rounds.raw_bytes(values)):
                 restored = jax.block_until_ready(load(top / "one"))
             rounds.check(restored, values)
             del restored

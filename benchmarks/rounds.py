@@ -52,7 +52,7 @@ def manager_round(contender, state, targets, values, cold=(), meanwhile=None):
     figures, registry = {}, REGISTRIES[contender]()
     save = ocp.args.StandardSave if contender in _STANDARD else ocp.args.PyTreeSave
     with harness.scratch() as path, ocp.CheckpointManager(path, handler_registry=registry) as run:
-        with harness.timed(figures, "save"):
+        with harness.timed(figures, "save", raw_bytes(values)):
             start = time.perf_counter()
             run.save(1, args=save(state))
             figures["blocked"] = time.perf_counter() - start
@@ -67,7 +67,7 @@ def manager_round(contender, state, targets, values, cold=(), meanwhile=None):
             args = _restore_args(contender, target)
             if name in cold:
                 harness.drop_cache(path)
-            with harness.timed(figures, name):
+            with harness.timed(figures, name, raw_bytes(values)):
                 restored = jax.block_until_ready(run.restore(1, args=args))
             check(restored, values)
             del restored

@@ -68,7 +68,7 @@ def write_part(to, plan, host):
         if host in plan.root.layouts[layout].owner_grid:
             numbers = [tile.number for b in boxes for tile in plan.tiles(leaves[0], b, host)]
             keys.append(index.tile_key(np.array(leaves)[:, None], np.array(numbers)).ravel())
-    records = np.zeros(sum(map(len, keys)), index._RECORD)
+    records = np.zeros(sum(map(len, keys)), index.RECORD)
     records["key"], records["length"] = np.sort(np.concatenate(keys)), 200_000
     records["id"] = np.frombuffer(np.random.default_rng(host).bytes(32 * len(records)), "V32")
     records["pack"], slot = np.divmod(np.arange(len(records)), 160)

@@ -11,7 +11,7 @@ from weft_orbax.errors import CorruptError
 
 # A tile's key is its leaf's position in the root, times 2**32, plus its number in that array.
 _PLACE = [("id", "V32"), ("pack", "<u4"), ("offset", "<u4"), ("length", "<u4")]
-_RECORD = np.dtype([("key", "<u8"), *_PLACE])
+RECORD = np.dtype([("key", "<u8"), *_PLACE])
 
 
 class Stored(NamedTuple):
@@ -50,7 +50,7 @@ def build_part(save: str, rank: int, tiles: dict[int, Stored], sizes: dict[str, 
             (key, s.id, positions.setdefault(s.pack, len(positions)), s.offset, s.length)
             for key, s in rows
         ]
-        return np.array(records, _RECORD).tobytes()
+        return np.array(records, RECORD).tobytes()
 
     ordered = sorted(tiles.items())
     wholes = table(ordered)
@@ -72,9 +72,9 @@ class Table:
             raise CorruptError(f"{where}: a pack is listed twice")
 
     def _checked(self, content: bytes, sizes: np.ndarray) -> np.ndarray:
-        if len(content) % _RECORD.itemsize:
+        if len(content) % RECORD.itemsize:
             raise CorruptError(f"{self.where}: a tile record is cut short")
-        records = np.frombuffer(content, _RECORD)
+        records = np.frombuffer(content, RECORD)
         if np.any(records["key"][1:] <= records["key"][:-1]):
             raise CorruptError(f"{self.where}: tiles overlap or are out of order")
         if np.any(records["pack"] >= len(sizes)):

@@ -14,6 +14,7 @@ from weft_orbax.storage.folder import Bytes, Folder, Listing, Stat
 T = TypeVar("T")
 
 _MOST_CHUNKS = 1024  # IOV_MAX
+_WRITE_BACK = 1 << 20
 _NO_DIRECTORY_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EACCES, errno.EROFS}
 
 
@@ -38,13 +39,20 @@ class LocalFile:
         # No O_EXCL: names are random, and a retransmitted NFS create would fail on its own file.
         self._fd = _unstale(lambda: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666))
         self._path = path
+        self._size = self._flushed = 0
 
     def append(self, chunks: Sequence[Bytes]) -> None:
         for start in range(0, len(chunks), _MOST_CHUNKS):
             batch = chunks[start : start + _MOST_CHUNKS]
             done = os.writev(self._fd, batch)
+            self._size += done
             if done < sum(map(len, batch)):
                 self.append([b"".join(batch)[done:]])
+        if self._size - self._flushed >= _WRITE_BACK and hasattr(os, "posix_fadvise"):
+            # On dirty pages this starts the write-back, so that little is left for the sync.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._fd, self._flushed, 0, os.POSIX_FADV_DONTNEED)
+            self._flushed = self._size
 
     def finish(self) -> Stat:
         os.fsync(self._fd)
