@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import logging
 
 import jax
@@ -239,3 +240,39 @@ def test_a_donated_array_is_named(saved):
     gone.delete()
     with pytest.raises(weft.UnsupportedError, match="saved: a.b: .*donated or deleted"):
         saved({"a": {"b": gone}})
+
+
+@pytest.mark.parametrize("leaf", [np.str_("a"), np.bytes_(b"a"), enum.IntFlag("Flags", "a b")(3)])
+def test_a_value_is_its_own_target(saved, leaf):
+    assert repr(saved({"v": leaf})({"v": leaf})["v"]) == repr(leaf)
+
+
+def test_a_sharding_set_in_a_metadata_target(saved, checkpointer, tmp_path):
+    restore, rows = saved({"w": jnp.asarray(X)}), sharding((8,), "a")
+    target = checkpointer.metadata(tmp_path / "saved").item_metadata.tree
+    target["w"].sharding = ocp.metadata.NamedShardingMetadata.from_jax_sharding(rows)
+    assert restore(target)["w"].sharding.is_equivalent_to(rows, 2)
+    target["w"].sharding = ocp.metadata.SingleDeviceShardingMetadata("cpu:99")
+    assert_same(restore(target)["w"], X)
+
+
+def test_arguments_that_would_be_ignored_are_refused(saved):
+    state = {"w": X}
+    restore, args = saved(state), ocp.args.StandardRestore(state)
+    for call, message in [
+        (lambda: saved(state, args=ocp.args.StandardSave(state)), "state can't"),
+        (lambda: saved(ocp.args.StandardSave(state), save_args=ocp.SaveArgs()), "save_args can't"),
+        (lambda: saved(state, save_args={"w": "float16"}), "w: .* not a SaveArgs"),
+        (lambda: saved(ocp.args.Composite(a=ocp.args.StandardSave(state))), "are Composite"),
+        (lambda: restore(state, args=args), "target can't"),
+        (lambda: restore(args, strict=False), "strict can't"),
+        (lambda: restore(ocp.args.Composite(a=args)), "are Composite"),
+    ]:
+        with pytest.raises(weft.UnsupportedError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("spec", [jax.sharding.PartitionSpec(), jax.sharding.PartitionSpec("a")])
+def test_a_bare_partition_spec_is_refused(saved, spec):
+    with pytest.raises(weft.MismatchError, match="w: its sharding is"):
+        saved({"w": X})(None, {"w": ocp.ArrayRestoreArgs(sharding=spec)})

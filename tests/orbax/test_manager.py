@@ -1,8 +1,10 @@
 import asyncio
 import concurrent.futures
 import errno
+import gc
 import os
 import threading
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -230,3 +232,48 @@ def test_a_resumed_flax_run_matches_an_uninterrupted_one(manager):
         elsewhere = run.restore(3, args=Restore(new_training(nnx, (2, 2))[1]))
     jax.tree.map(assert_same, plain(train(resumed, range(3, 6))), plain(train(start, range(6))))
     jax.tree.map(assert_same, plain(elsewhere), plain(halfway))
+
+
+def test_force_replaces_a_step_with_its_items(manager, checkpointer):
+    with manager() as run:
+        run.save(1, args=Save({"w": X}))
+    step, before = run.directory / "1", run.metadata(1).commit_timestamp_nsecs
+    checkpointer.save(step, {"w": X[::-1]}, force=True)
+    assert_same(checkpointer.restore(step)["w"], X[::-1])
+    assert not (step / "default").exists()
+    assert checkpointer.metadata(step).commit_timestamp_nsecs > before
+
+
+def test_a_stock_checkpoint_is_padded_under_restore_args(checkpointer, tmp_path):
+    with ocp.StandardCheckpointer() as stock:
+        stock.save(tmp_path / "one", {"w": jnp.ones(2)})
+    target = {"w": jnp.ones(3)}
+    restore_args = ocp.checkpoint_utils.construct_restore_args(target)
+    restored = checkpointer.restore(tmp_path / "one", target, restore_args, strict=False)
+    assert restored["w"].tolist() == [1, 1, 0]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_failure_does_not_hold_the_snapshot(tmp_path, monkeypatch, threads):
+    state, checkpointer = random_bits((4096, 2048), "int32"), weft.WeftCheckpointer(threads=threads)
+    monkeypatch.setattr(os, "writev", full_disk)
+    tracemalloc.start()
+    try:
+        checkpointer.save(tmp_path / "one", {"w": state})
+        with pytest.raises(weft.StorageError) as kept:
+            checkpointer.wait_until_finished()
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < state.nbytes // 4, kept
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_blocked_save_ends_when_its_future_has_timed_out(tmp_path):
+    handler = weft.WeftCheckpointHandler(snapshot_limit=1 << 20)
+    save = handler.begin(tmp_path, Save({"w": np.ones(1 << 20)}))
+    future = concurrent.futures.Future()
+    future.set_exception(TimeoutError("the directory was never made"))
+    waiter = threading.Thread(target=save.wait_for_release, args=(future,), daemon=True)
+    waiter.start()
+    waiter.join(10)
+    assert not waiter.is_alive()

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from etils import epath
 
 from weft_orbax.core import names
 from weft_orbax.core.stats import Stats
-from weft_orbax.errors import ExistsError, storage_errors
+from weft_orbax.errors import ExistsError, UnsupportedError, storage_errors
 from weft_orbax.orbax import outline, stock
 from weft_orbax.orbax.group import Group
 from weft_orbax.orbax.handler import WeftCheckpointHandler, WeftRestore, WeftSave
@@ -76,9 +77,12 @@ class WeftCheckpointer:
         self.wait_until_finished()
         path, options = self._path(directory), self.handler.options
         state = item if state is None else state
-        if isinstance(state, ocp.args.CheckpointArgs):
-            args = state
-        args = args or WeftSave(state, save_args, custom_metadata)
+        if args is None and isinstance(state, ocp.args.CheckpointArgs):
+            state, args = None, state
+        if args is None:
+            args = WeftSave(state, save_args, custom_metadata)
+        else:
+            _refuse_beside_args(path, {"state": state, "save_args": save_args})
         # One process looks, so that all take the same way.
         group = Group("look", str(path), self.handler.hosts, options.timeout)
         with group.sharing_failure():
@@ -97,7 +101,10 @@ class WeftCheckpointer:
             # A root outranks stock's files, and ours must be the only tree that is left.
             was_stock = stock.is_stock(path, self.handler.options)
             files, folders = folder.list()
-            stale = [*files, *folders] if was_stock else [f for f in files if f == "_METADATA"]
+            # A manager would go on restoring the items of a step, if they were left.
+            of_items = "_CHECKPOINT_METADATA" in files and names.ROOT not in files
+            outlines = [file for file in files if file == outline.FILE]
+            stale = [*files, *folders] if was_stock or of_items else outlines
         save = self.handler.begin(path, args)
 
         def finish(_: object) -> str:
@@ -110,6 +117,7 @@ class WeftCheckpointer:
                     path / "_CHECKPOINT_METADATA",
                     item_handlers=self.handler.typestr(),
                     custom_metadata=custom_metadata,
+                    commit_timestamp_nsecs=time.time_ns(),
                 )
                 folder.replace("commit_success.txt", b"")
             if self._async_options.post_finalization_callback:
@@ -137,11 +145,14 @@ class WeftCheckpointer:
         """`fields` are those of WeftRestore, or PyTreeRestore's `transforms`."""
         self.wait_until_finished()
         target = item if target is None else target
-        if isinstance(target, ocp.args.CheckpointArgs):
-            args = target
+        if args is None and isinstance(target, ocp.args.CheckpointArgs):
+            target, args = None, target
         if args is None:
             kind = ocp.args.PyTreeRestore if "transforms" in fields else WeftRestore
             args = kind(target, restore_args, **fields)
+        else:
+            given = {"target": target, "restore_args": restore_args, **fields}
+            _refuse_beside_args(directory, given)
         # Straight to the handler: a root is proof of a commit, whichever adapter wrote it.
         return self.handler.restore(self._path(directory), args)
 
@@ -182,6 +193,13 @@ class WeftCheckpointer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _refuse_beside_args(directory: epath.PathLike, given: dict[str, Any]) -> None:
+    if ignored := [name for name, value in given.items() if value is not None]:
+        raise UnsupportedError(
+            f"{directory}: {', '.join(ignored)} can't be given beside args; set it in the args"
+        )
 
 
 def in_background(work: Callable[[], None]) -> concurrent.futures.Future:

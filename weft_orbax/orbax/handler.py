@@ -33,6 +33,7 @@ class WeftCheckpointHandler(ocp.AsyncCheckpointHandler):
 
     def begin(self, directory: epath.PathLike, args: Any) -> saving.Save:
         """Takes the snapshot of a save, which the caller then runs."""
+        _check_args(args, _SAVE_ARGS, saving.final_path(directory))
         items = saving.tree_items(args.item, args.save_args, directory)
         custom = getattr(args, "custom_metadata", None)
         save = saving.Save(directory, items, self.options, self.hosts, custom)
@@ -54,7 +55,8 @@ class WeftCheckpointHandler(ocp.AsyncCheckpointHandler):
         outline.write(self.options.folder(directory))
 
     def restore(self, directory: epath.Path, args: Any = None) -> Any:
-        args = args or WeftRestore()
+        args = WeftRestore() if args is None else args
+        _check_args(args, _RESTORE_ARGS, directory)
         meter = Meter(self.options.progress)
         self.stats = meter.stats
         group = Group("restore", str(directory), self.hosts, self.options.timeout)
@@ -98,6 +100,12 @@ class WeftCheckpointHandler(ocp.AsyncCheckpointHandler):
         last, self._last = self._last, None
         if last and last.store and ocp.utils.is_primary_host(self.hosts.primary_host):
             collect.collect_if_due(last.store)
+
+
+def _check_args(args: Any, kinds: tuple[type, ...], where: epath.PathLike) -> None:
+    if not isinstance(args, kinds):
+        choices = ", ".join(kind.__name__ for kind in kinds)
+        raise UnsupportedError(f"{where}: the args are {type(args).__name__}, not one of {choices}")
 
 
 def _is_partial(args: Any, source: Source) -> bool:
@@ -152,6 +160,11 @@ class WeftRestore(ocp.args.CheckpointArgs):
         restore_args = self.restore_args or ocp.checkpoint_utils.construct_restore_args(
             self.item, support_layout=self.support_layout, strict=self.strict
         )
+        if not self.strict:
+            restore_args = jax.tree.map(
+                lambda x: dataclasses.replace(x, strict=False) if hasattr(x, "strict") else x,
+                restore_args,
+            )
         return ocp.args.PyTreeRestore(self.item, restore_args, partial_restore=self.partial_restore)
 
 
@@ -164,6 +177,8 @@ _TREE_ARGS = (
     ocp.args.PyTreeRestore,
 )
 _ARRAY_ARGS = (ocp.args.ArraySave, ocp.args.ArrayRestore)
+_SAVE_ARGS = (WeftSave, ocp.args.StandardSave, ocp.args.PyTreeSave, ocp.args.ArraySave)
+_RESTORE_ARGS = tuple(kind for kind in _TREE_ARGS + _ARRAY_ARGS if kind not in _SAVE_ARGS)
 
 
 class Registry(ocp.handlers.DefaultCheckpointHandlerRegistry):

@@ -27,7 +27,7 @@ def leaf_metadata(leaf: Leaf, directory: epath.Path) -> Any:
         dtype = dtypes.numpy_dtype(leaf.dtype, f"{directory}: {leaf.name}")
         if leaf.origin == "scalar":
             return ocp.metadata.ScalarMetadata(leaf.name, directory, dtype=dtype)
-        sharding = _sharding(leaf.sharding) if leaf.sharding and leaf.origin == "jax" else None
+        sharding = sharding_of(leaf.sharding) if leaf.sharding and leaf.origin == "jax" else None
         return ocp.metadata.ArrayMetadata(leaf.name, directory, leaf.shape, sharding, dtype)
     if matching.is_empty(leaf):
         return leaf.value
@@ -39,7 +39,7 @@ def leaf_metadata(leaf: Leaf, directory: epath.Path) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _sharding(saved: Sharding) -> Any:
+def sharding_of(saved: Sharding) -> Any:
     if not saved.devices or len(saved.devices) != math.prod(saved.mesh):
         return None
     if not saved.axes:

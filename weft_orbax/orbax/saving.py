@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import enum
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -117,7 +118,7 @@ class Save:
 
     def run(self) -> None:
         """Writes and commits. If any process fails, all raise, and there is no checkpoint."""
-        group, receipt = self._group, None
+        group, receipt, writer = self._group, None, None
         try:
             with group.sharing_failure(), workers.quick_switching:
                 writer = Writer(self.to, self._plan, group.rank, self._meter, group.check)
@@ -128,6 +129,9 @@ class Save:
                     receipt = writer.finish()
                 group.agree("commit", receipt, Receipt, self._commit)
         except BaseException as failure:
+            # Orbax keeps the failure, and so every frame that it passed through.
+            writer = None
+            _forget_locals(failure)
             if receipt and group.rank == 0 and not self._committing:
                 self.to.discard(self._plan.root.save)
             # Orbax would take a cancellation for success, and commit the step.
@@ -173,9 +177,11 @@ class Save:
             while not self._snapshot.released.wait(0.05):
                 try:
                     future.result(timeout=0.001)
-                except TimeoutError:
-                    continue
                 except BaseException as failure:
+                    # The poll's timeout is new each time. One that the future ended with repeats.
+                    if isinstance(failure, TimeoutError) and not hasattr(failure, "weft_seen"):
+                        vars(failure)["weft_seen"] = True
+                        continue
                     self._group.stop(f"{type(failure).__name__}: {failure}")
                     if isinstance(failure, KeyboardInterrupt):
                         raise
@@ -190,6 +196,13 @@ class Save:
 
     def cancel(self) -> None:
         self._group.stop("the save was cancelled")
+
+
+def _forget_locals(failure: BaseException | None) -> None:
+    """Frees what the finished frames of a failure hold. Its traceback still prints."""
+    while failure is not None:
+        traceback.clear_frames(failure.__traceback__)
+        failure = failure.__cause__
 
 
 class _Cast:
@@ -223,6 +236,8 @@ def _describe(path: Path, leaf: Any, args: Any, group: Group) -> tuple[Leaf, Pla
         )
         if isinstance(info, ArrayInfo):
             held = placement.everywhere(info.shape, group.size)
+    if args is not None and not isinstance(args, ocp.SaveArgs):
+        raise UnsupportedError(f"{info.name}: its save args are {args!r}, not a SaveArgs")
     if args is not None and args.dtype is not None:
         dtype = np.dtype(args.dtype)
         if isinstance(info, ArrayInfo) and not info.prng:

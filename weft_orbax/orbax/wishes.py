@@ -1,5 +1,6 @@
 """What a target leaf and its restore args ask for. This is the one leaf conversion on restore."""
 
+import contextlib
 import dataclasses
 import enum
 from typing import Any
@@ -13,7 +14,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from weft_orbax.core import dtypes
 from weft_orbax.core.geometry import Shape
 from weft_orbax.core.leaves import ArrayInfo, Leaf, Value, describe
-from weft_orbax.orbax import shardings
+from weft_orbax.orbax import metadata, shardings
 
 _SCALARS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
@@ -71,8 +72,11 @@ def wish_for(leaf: Leaf, target: Any, args: Any, rules: Rules) -> Wish | Value:
         if kind in (None, type(array.value)) and asked is None and not hasattr(target, "shape"):
             return array
         if isinstance(kind, enum.EnumType) and issubclass(kind, type(array.value)):
-            if array.value not in list(kind):
-                raise Misfit(f"saved as {array.value!r}, which is no {kind.__name__}")
+            try:
+                return Value(array.path, kind(array.value))
+            except ValueError:
+                raise Misfit(f"saved as {array.value!r}, which is no {kind.__name__}") from None
+        if kind in (np.str_, np.bytes_) and issubclass(kind, type(array.value)):
             return Value(array.path, kind(array.value))
         array, inline = _as_array(array, kind)
         kind = kind or type(leaf.value)  # type: ignore[union-attr]
@@ -174,6 +178,14 @@ def _fit_devices(wish: Wish, target: Any, args: Any, rules: Rules) -> None:
         sharding = target.sharding
         if rules.layouts and not wish.prng:
             wish.layout = target.format.layout
+    elif sharding is None and isinstance(target, ocp.metadata.ArrayMetadata):
+        # The checkpoint's own is left to `rebuild`, which knows its memory kind too.
+        saved = wish.array.sharding and metadata.sharding_of(wish.array.sharding)
+        if target.sharding is not None and target.sharding is not saved:
+            with contextlib.suppress(ValueError):  # Its devices aren't here.
+                sharding = target.sharding.to_jax_sharding()
+    if sharding is not None and not isinstance(sharding, jax.sharding.Sharding):
+        raise Misfit(f"its sharding is {sharding!r}, not a jax.sharding.Sharding")
     if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
         mesh = jax.sharding.get_mesh()
         if mesh.abstract_mesh.shape_tuple != sharding.mesh.shape_tuple:
