@@ -64,6 +64,15 @@ def test_structure_and_values_come_back(tmp_path):
     assert "text" in checkpoint and "txt" not in checkpoint
 
 
+def test_an_array_acts_as_its_values(tmp_path):
+    weft.save(tmp_path, {"step": np.asarray(3), "off": np.zeros(1), "w": np.arange(3)})
+    checkpoint = weft.open(tmp_path)
+    assert checkpoint["step"] == 3 and not checkpoint["off"]
+    assert_same(checkpoint["w"] * 2, np.arange(3) * 2)
+    with pytest.raises(TypeError, match="step is 0-d"):
+        list(checkpoint["step"])
+
+
 @pytest.fixture(scope="module")
 def tiled(tmp_path_factory):
     values = random_bits((3, 1100, 2100), "uint8")

@@ -171,6 +171,11 @@ def test_partial_restores_read_only_what_is_asked(saved, checkpointer):
         assert checkpointer.stats.read_bytes < 2000
 
 
+def test_a_partial_restore_that_finds_nothing_is_refused(saved):
+    with pytest.raises(weft.MismatchError, match="none of the saved leaves, such as params.w"):
+        saved({"params": {"w": X}})({"w": X * 0}, partial_restore=True)
+
+
 def test_transforms_that_would_change_the_result_are_refused(saved):
     with pytest.raises(weft.UnsupportedError, match="type_handler_registry"):
         saved({"a": X})({"b": X}, transforms={"b": ocp.Transform(original_key="a")})

@@ -147,7 +147,7 @@ def test_hosts_share_and_their_step_is_copied_and_removed(root, processes):
     store.remove("0")
     store.copy("1", copy := root.parent / "copy")
     store.remove("1")
-    assert not list(root.glob(".weft/*/*"))
+    assert {file.parent.name for file in root.glob(".weft/*/*")} == {"ids"}
     expected = {"frozen": weights(0), "tuned": nudged(weights(1), 1)}
     assert same(weft.open(copy / "default").read(), expected)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from blake3 import blake3
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from weft_orbax.core import buffers, dtypes, geometry, tree
 from weft_orbax.core.geometry import Box
@@ -85,8 +86,11 @@ class Checkpoint(Mapping[str, Any]):
         )
 
 
-class Array:
-    """A stored array. Indexing it reads the tiles that the index touches, and gives NumPy."""
+class Array(NDArrayOperatorsMixin):
+    """A stored array. Indexing it reads the tiles that the index touches, and gives NumPy.
+
+    Comparisons and arithmetic read all of it.
+    """
 
     def __init__(self, checkpoint: Checkpoint, info: ArrayInfo) -> None:
         self._checkpoint = checkpoint
@@ -109,6 +113,12 @@ class Array:
         if not self.shape:
             raise TypeError(f"{self.name} is 0-d, and has no length")
         return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self[...])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[...], dtype)

@@ -157,6 +157,11 @@ class WeftRestore(ocp.args.CheckpointArgs):
             return ocp.args.StandardRestore(
                 self.item, self.strict, self.support_layout, self.fallback_sharding
             )
+        if self.fallback_sharding is not None:
+            raise UnsupportedError(
+                f"{directory}: on a stock step, fallback_sharding can't be combined with "
+                "restore_args or partial_restore; give the target's leaves shardings"
+            )
         restore_args = self.restore_args or ocp.checkpoint_utils.construct_restore_args(
             self.item, support_layout=self.support_layout, strict=self.strict
         )

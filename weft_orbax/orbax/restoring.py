@@ -60,6 +60,10 @@ def _opened(leaves: Sequence[Leaf], paths: Sequence[tree.Path]) -> list[Leaf]:
     return opened
 
 
+def _asks_nothing(target: Any) -> bool:
+    return target is ocp.PLACEHOLDER or trees.is_empty(target)
+
+
 def restore_tree(
     source: Source,
     target: Any,
@@ -101,6 +105,10 @@ def restore_tree(
             for leaf in leaves
             if leaf not in used and not matching.is_empty(leaf)
         ]
+    elif not any(stored) and not all(map(_asks_nothing, results)):
+        # Most likely a wrong prefix, and the user would go on with the initial weights.
+        example = f", such as {leaves[0].name}" if leaves else ""
+        matching.refuse([f"the target has none of the saved leaves{example}"], source.path)
     restored = restore_leaves(source, items, rules, options, meter, group, differences)
     for position, value in zip(positions, restored):
         results[position] = value
