@@ -95,11 +95,21 @@ def speedup(results, stock, ours, figure):
     return statistics.median(a[figure] / b[figure] for a, b in zip(results[stock], results[ours]))
 
 
+def _text(value):
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def announce(row):
+    """Gives the row back. A long benchmark shows its figures as it gets them."""
+    print(", ".join(f"{key}: {_text(value)}" for key, value in row.items()), flush=True)
+    return row
+
+
 def report(name, rows):
     """Prints a list of dicts as a Markdown table, and keeps it in build/results/<name>.json."""
     RESULTS.mkdir(parents=True, exist_ok=True)
     (RESULTS / f"{name}.json").write_text(json.dumps(rows, indent=1))
     table = Table(*rows[0], title=name, box=box.MARKDOWN)
     for row in rows:
-        table.add_row(*(f"{v:.3g}" if isinstance(v, float) else str(v) for v in row.values()))
+        table.add_row(*map(_text, row.values()))
     Console(width=200, markup=False).print(table)

@@ -153,10 +153,10 @@ def main():
         for interface in [each for each in INTERFACES if each in arguments.interfaces]:
             results = harness.paired(INTERFACES[interface](values), count)
             stock, ours = results
+            ratios = {f"{f}, x stock": harness.speedup(results, stock, ours, f) for f in FIGURES}
+            seconds = {f"{f}, s": harness.median(results, ours, f) for f in FIGURES}
             rows.append(
-                {"state": name, "interface": interface}
-                | {f"{f}, x stock": harness.speedup(results, stock, ours, f) for f in FIGURES}
-                | {f"{f}, s": harness.median(results, ours, f) for f in FIGURES}
+                harness.announce({"state": name, "interface": interface} | ratios | seconds)
             )
         if "CLI" in arguments.interfaces and rounds.raw_bytes(values) < 1e9:
             commands.append(command_line(name, values))

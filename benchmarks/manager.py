@@ -43,7 +43,7 @@ def main():
         if arguments.only in name:
             values = make()
             for devices in (8, 1):
-                rows += measure(name, values, devices, arguments.rounds)
+                rows += map(harness.announce, measure(name, values, devices, arguments.rounds))
     harness.report("manager", rows)
     ratios = [row["x stock"] for row in rows if row["figure"] in OPERATIONS]
     print(f"least {min(ratios):.2f}x, geometric mean {statistics.geometric_mean(ratios):.2f}x")
