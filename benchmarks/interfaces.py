@@ -16,8 +16,7 @@ import torch.distributed.checkpoint as dcp
 
 import weft_orbax as weft
 import weft_orbax.v1
-from benchmarks import dcp as dcp_benchmark
-from benchmarks import harness, rounds, workloads
+from benchmarks import dcp as dcp_benchmark, harness, rounds, workloads
 from weft_orbax.dcp import WeftStorageReader, WeftStorageWriter
 
 FIGURES = ("save", "restore", "cold restore")

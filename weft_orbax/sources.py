@@ -2,7 +2,8 @@
 
 import re
 
-from weft_orbax.core import names, steps
+from weft_orbax.core import marker, names, steps
+from weft_orbax.core.leaves import ArrayInfo
 from weft_orbax.core.options import Options
 from weft_orbax.core.read import Reader
 from weft_orbax.core.source import Source, check_fingerprint
@@ -28,6 +29,10 @@ def open_source(path: PathLike, options: Options) -> Source:
         if not found:
             raise
         source = SafetensorsSource(*found, options)
+    else:
+        from_dcp = any(isinstance(a, ArrayInfo) and a.origin == "torch" for a in source.leaves)
+        if from_dcp and marker.is_stock(folder):
+            raise marker.both_error(folder)
     check_fingerprint(source, options.fingerprint)
     return source
 

@@ -8,9 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from safetensors import numpy as as_numpy
-from safetensors import safe_open
-from safetensors import torch as as_torch
+from safetensors import numpy as as_numpy, safe_open, torch as as_torch
 
 import weft_orbax as weft
 from tests.safetensors.files import INDEX, contents, torch_contents, write_set

@@ -55,7 +55,8 @@ def test_shards_must_cover_the_array_exactly(boxes, message):
 
 def test_replicas_are_balanced_by_bytes():
     sizes = np.random.default_rng(0).integers(1, 1000, 200).tolist()
-    owners = placement.balance([(placement.everywhere((size,), 4), 4) for size in sizes], 4)
+    replicated = [placement.place((n,), [(((0, n),), r) for r in range(4)], "") for n in sizes]
+    owners = placement.balance([(held, 4) for held in replicated], 4)
     loads = np.bincount(np.concatenate(owners), sizes)
     assert loads.max() < 1.01 * loads.mean()
 

@@ -110,3 +110,5 @@ def test_saving_over_the_other_format(tmp_path):
         dcp.save({"w": randn(3, seed=2)}, checkpoint_id=tmp_path)
     with fails(weft.MismatchError, "holds both our checkpoint and stock DCP's"):
         load({"w": torch.zeros(3)}, tmp_path)
+    with pytest.raises(weft.MismatchError, match="holds both our checkpoint and stock DCP's"):
+        weft.open(tmp_path)

@@ -76,6 +76,17 @@ def test_another_number_of_hosts_restores(processes, tmp_path, writers, readers)
         assert_same(weft.open(tmp_path / "2/default")[name], values)
 
 
+def save_what_differs(rank, path):
+    with weft.WeftCheckpointer() as checkpointer:
+        checkpointer.save(path, {name: np.full(999, rank) for name in "abcd"} | {"rank": rank})
+
+
+def test_host_leaves_all_come_from_the_first_process(processes, tmp_path):
+    processes(save_what_differs, 2, tmp_path / "saved", framework="jax")
+    expected = {name: np.full(999, 0) for name in "abcd"} | {"rank": 0}
+    np.testing.assert_equal(weft.open(tmp_path / "saved").read(), expected)
+
+
 def outcome(action):
     try:
         action()

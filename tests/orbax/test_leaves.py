@@ -15,6 +15,7 @@ from jax.experimental.layout import Format, Layout
 
 import weft_orbax as weft
 from tests.fixtures.arrays import abstract, assert_same, assert_shards, put, random_bits, sharding
+from tests.format.editing import edited
 
 X = np.arange(64, dtype=np.float32).reshape(8, 8)
 Pair = collections.namedtuple("Pair", "left right")
@@ -275,6 +276,28 @@ def test_arguments_that_would_be_ignored_are_refused(saved):
     ]:
         with pytest.raises(weft.UnsupportedError, match=message):
             call()
+
+
+def test_mistakes_get_our_errors(saved, tmp_path):
+    for call, message in [
+        (lambda: saved({"w": X, 0: X}), "saved: JAX can't flatten"),
+        (lambda: saved({"w": X}, save_args=ocp.SaveArgs(dtype="nope")), "saved: w: 'nope' isn't"),
+        (lambda: saved({"w": X})(None, ocp.RestoreArgs(dtype="nope")), "saved: w: 'nope' isn't"),
+        (lambda: weft.open(tmp_path / "saved")[["w"]], "saved: .* no name"),
+    ]:
+        with pytest.raises(weft.UnsupportedError, match=message):
+            call()
+
+
+def test_keys_of_an_unknown_kind_restore_only_as_data(saved, tmp_path):
+    key = jax.random.key(3)
+    restore = saved({"key": key})
+    with edited(tmp_path / "saved/weft.root") as root:
+        root["leaves"][0][-1] = "future"
+    for target in (None, {"key": key}):
+        with pytest.raises(weft.MismatchError, match="key: its keys are of 'future'"):
+            restore(target)
+    assert_same(restore({"key": np.zeros(2, np.uint32)})["key"], np.array([0, 3], np.uint32))
 
 
 @pytest.mark.parametrize("spec", [jax.sharding.PartitionSpec(), jax.sharding.PartitionSpec("a")])

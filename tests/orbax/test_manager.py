@@ -157,6 +157,14 @@ def test_a_cancelled_future_fails_the_save(tmp_path):
     assert not os.listdir(tmp_path)
 
 
+def test_a_refused_save_can_be_tried_again_at_once(checkpointer, tmp_path):
+    for _ in range(30):
+        with pytest.raises(weft.UnsupportedError):
+            checkpointer.save(tmp_path / "one", {"w": object()})
+    checkpointer.save(tmp_path / "one", {"w": X})
+    assert_same(checkpointer.restore(tmp_path / "one")["w"], X)
+
+
 def test_checkpointer_takes_a_relative_path(checkpointer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     checkpointer.save("runs/one", {"w": X}, custom_metadata={"a": 1})

@@ -7,8 +7,8 @@ import typer
 
 from weft_orbax.cli import output, places
 from weft_orbax.cli.output import Json, counted
-from weft_orbax.convert.formats import DCP_MARK, open_any
-from weft_orbax.core import names, steps
+from weft_orbax.convert.formats import open_any
+from weft_orbax.core import marker, names, steps
 from weft_orbax.core.options import Options
 from weft_orbax.core.read import Reader
 from weft_orbax.core.stats import Meter
@@ -73,7 +73,7 @@ def _search(root: Folder) -> dict[str, _Verdict | None]:
         if names.ROOT in files:
             found[folder.path] = None
         elif any(map(names.save_of, files)):
-            marked = not {DCP_MARK, steps.STEP_FILE}.isdisjoint(files)
+            marked = not {marker.NAME, steps.STEP_FILE}.isdisjoint(files)
             committed = marked or places.step_of(folder.path) != folder.path
             status: Literal["damaged", "unfinished"] = "damaged" if committed else "unfinished"
             found[folder.path] = _Verdict(folder.path, status, f"{names.ROOT} is missing")

@@ -3,15 +3,12 @@
 import dataclasses
 import os
 
-from weft_orbax.core import names
+from weft_orbax.core import marker, names, outline
 from weft_orbax.core.options import MIB, Options
 from weft_orbax.core.source import Source
 from weft_orbax.errors import NotFoundError, UnsupportedError, storage_errors
 from weft_orbax.sources import look_inside, marked_inside, open_source
 from weft_orbax.storage import PathLike
-
-ORBAX_MARK = "_METADATA"
-DCP_MARK = ".metadata"
 
 
 def open_any(path: PathLike, options: Options, allow_pickle: bool = False) -> Source:
@@ -26,11 +23,11 @@ def open_any(path: PathLike, options: Options, allow_pickle: bool = False) -> So
         # Our own files without a root are a save that didn't finish, whatever lies beside them.
         if any(map(names.save_of, listing.files)):
             raise not_ours
-        if ORBAX_MARK in listing.files:
+        if outline.FILE in listing.files:
             from weft_orbax.convert.from_orbax import OrbaxSource
 
             return OrbaxSource(folder)
-        if DCP_MARK in listing.files:
+        if marker.NAME in listing.files:
             try:
                 from weft_orbax.dcp.stock import StockSource
             except ImportError as cause:
@@ -41,7 +38,7 @@ def open_any(path: PathLike, options: Options, allow_pickle: bool = False) -> So
             # It loads as many chunks at once as fit the limit, and the caller has a buffer too.
             lean = dataclasses.replace(options, memory_limit=min(options.memory, 128 * MIB))
             return StockSource(path, lean, allow_pickle=allow_pickle)
-        if inside := marked_inside(folder, [names.ROOT, ORBAX_MARK, DCP_MARK]):
+        if inside := marked_inside(folder, [names.ROOT, outline.FILE, marker.NAME]):
             raise look_inside(folder, inside)
     if folder.remote or os.path.exists(folder.path):
         raise NotFoundError(

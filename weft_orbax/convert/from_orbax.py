@@ -11,7 +11,7 @@ import numpy as np
 import tensorstore
 
 from weft_orbax.convert import orbax_layout as layout
-from weft_orbax.core import dtypes, envelope
+from weft_orbax.core import dtypes, envelope, outline, steps
 from weft_orbax.core.geometry import Box
 from weft_orbax.core.leaves import ArrayInfo, Leaf, Origin, Sharding, Value
 from weft_orbax.core.source import Request
@@ -41,12 +41,12 @@ class OrbaxSource:
     def __init__(self, folder: Folder) -> None:
         self.path = self.identity = folder.path
         self._folder = folder
-        tree = self._load(layout.TREE, layout.Tree)
+        tree = self._load(outline.FILE, outline.Outline)
         self.metadata = (
-            tree.custom_metadata or self._load(layout.STEP, layout.Step, b"{}").custom_metadata
+            tree.custom_metadata or self._load(steps.STEP_FILE, layout.Step, b"{}").custom_metadata
         ) or None
         self._strings = self._load(layout.STRINGS, dict[str, str], b"{}")
-        self._meshes = self._load(layout.SHARDINGS, dict[str, str], b"{}")
+        self._meshes = self._load(steps.SHARDINGS_FILE, dict[str, str], b"{}")
         notes = self._load(f"{layout.ARRAYS_FOLDER}/{layout.ARRAYS}", layout.Arrays, b"{}")
         self._prngs = {
             note.param_name: (note.ext_metadata or {}).get("random_key_impl")
@@ -74,12 +74,12 @@ class OrbaxSource:
         with layout.failing_as(CorruptError, f"{self.path}/{name}"):
             return msgspec.json.decode(content, type=kind)
 
-    def _leaf(self, entry: layout.LeafEntry) -> Leaf:
+    def _leaf(self, entry: outline.LeafEntry) -> Leaf:
         path = _path(entry)
         name, kind = dotted(path), entry.value_metadata.value_type
         where = f"{self.path}: {name}"
-        if kind in layout.EMPTY or kind == "NamedTuple":
-            return Value(path, layout.EMPTY.get(kind, type(None))())
+        if kind in outline.EMPTY or kind == "NamedTuple":
+            return Value(path, outline.EMPTY.get(kind, type(None))())
         if kind == "string":
             if name not in self._strings:
                 raise CorruptError(f"{where}: missing from {layout.STRINGS}")
@@ -151,10 +151,10 @@ class OrbaxSource:
         return faults
 
 
-def _path(entry: layout.LeafEntry) -> Path:
+def _path(entry: outline.LeafEntry) -> Path:
     return tuple(
         Key("list", int(key.key))
-        if key.key_type == layout.SEQUENCE and key.key.isdecimal()
+        if key.key_type == outline.SEQUENCE and key.key.isdecimal()
         else Key("dict", key.key)
         for key in entry.key_metadata
     )

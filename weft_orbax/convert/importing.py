@@ -79,7 +79,7 @@ def _save(source: Source, to: Destination) -> Stats:
     placed: dict[object, placement.Placement] = {
         array: placement.place(array.shape, [(box, 0) for box in boxes], source.path)
         if (boxes := chunks.get(array))
-        else placement.everywhere(array.shape)
+        else placement.on_first(array.shape)
         for array in positions
     }
     leaves = [(leaf, placed.get(leaf)) for leaf in source.leaves]

@@ -15,15 +15,8 @@ from weft_orbax.errors import StorageError, WeftError
 from weft_orbax.storage import Folder
 from weft_orbax.storage.bucket import BucketFolder
 
-TREE = "_METADATA"
-STEP = "_CHECKPOINT_METADATA"
 STRINGS = "_strings.json"
-SHARDINGS = "_sharding"
 ARRAYS_FOLDER, ARRAYS = "array_metadatas", "process_0"
-COMMIT = "commit_success.txt"
-
-SEQUENCE, DICT = 1, 2
-EMPTY: dict[str, Any] = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple}
 
 _FAILED_REQUESTS = {
     "ABORTED",
@@ -32,29 +25,6 @@ _FAILED_REQUESTS = {
     "UNAUTHENTICATED",
     "UNAVAILABLE",
 }
-
-
-class KeyEntry(msgspec.Struct):
-    key: str
-    key_type: int
-
-
-class ValueEntry(msgspec.Struct):
-    value_type: str
-    skip_deserialize: bool = False
-
-
-class LeafEntry(msgspec.Struct):
-    key_metadata: list[KeyEntry]
-    value_metadata: ValueEntry
-
-
-class Tree(msgspec.Struct):
-    tree_metadata: dict[str, LeafEntry]
-    use_ocdbt: bool | None = None
-    use_zarr3: bool = False
-    store_array_data_equal_to_fill_value: bool = False
-    custom_metadata: Any = None
 
 
 class Step(msgspec.Struct):

@@ -7,12 +7,10 @@ import msgspec
 import numpy as np
 import tensorstore
 
-from weft_orbax.convert import blocks, staging
-from weft_orbax.convert import orbax_layout as layout
+from weft_orbax.convert import blocks, orbax_layout as layout, staging
 from weft_orbax.convert.blocks import Block
-from weft_orbax.core import dtypes, geometry, tree
+from weft_orbax.core import dtypes, geometry, outline, steps, tree
 from weft_orbax.core.leaves import ArrayInfo, Leaf, Value
-from weft_orbax.core.matching import is_empty
 from weft_orbax.core.options import Options
 from weft_orbax.core.source import Source
 from weft_orbax.core.stats import Meter
@@ -63,8 +61,8 @@ def _kind(leaf: Leaf, where: str) -> str:
     if isinstance(leaf, ArrayInfo):
         # Not as jax.Array, which Orbax can't restore without a target or the saving devices.
         return "scalar" if leaf.origin == "scalar" else "np.ndarray"
-    if is_empty(leaf):
-        return next(name for name, kind in layout.EMPTY.items() if isinstance(leaf.value, kind))
+    if empty := outline.empty_kind(leaf):
+        return empty
     if isinstance(leaf.value, str):
         return "string"
     if np.isscalar(leaf.value) and np.asarray(leaf.value).dtype.kind in "biufc":
@@ -76,30 +74,20 @@ def _kind(leaf: Leaf, where: str) -> str:
 
 def _documents(kinds: dict[Leaf, str], source: Source) -> dict[str, bytes]:
     """The JSON files, and last the one that marks the checkpoint as whole."""
-    entries = {}
-    for leaf, kind in kinds.items():
-        keys = [
-            layout.KeyEntry(
-                str(key.name), layout.SEQUENCE if key.kind in ("list", "tuple") else layout.DICT
-            )
-            for key in leaf.path
-        ]
-        value = layout.ValueEntry(kind, kind in layout.EMPTY)
-        entries[str(tuple(key.key for key in keys))] = layout.LeafEntry(keys, value)
     strings = {v.name: v.value for v in kinds if isinstance(v, Value) and kinds[v] == "string"}
     metadata = source.metadata
     if not isinstance(metadata, dict | None):
         metadata = {"metadata": metadata}
     documents = {
         layout.STRINGS: strings,
-        layout.STEP: layout.Step(_HANDLER, metadata or {}),
-        layout.TREE: layout.Tree(entries, True, False, True, metadata),
+        steps.STEP_FILE: layout.Step(_HANDLER, metadata or {}),
+        outline.FILE: outline.of(kinds, metadata),
     }
     try:
         encoded = {name: msgspec.json.encode(d, enc_hook=str) for name, d in documents.items()}
     except (TypeError, ValueError) as cause:
         raise UnsupportedError(f"{source.path}: a value can't be JSON: {cause}") from cause
-    return encoded | {layout.COMMIT: b"Exported by weft-orbax\n"}
+    return encoded | {steps.COMMIT_FILE: b"Exported by weft-orbax\n"}
 
 
 def _notes(keys: list[ArrayInfo]) -> bytes:

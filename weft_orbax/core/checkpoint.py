@@ -34,7 +34,7 @@ class Checkpoint(Mapping[str, Any]):
 
     def __getitem__(self, name: str | tuple[Any, ...]) -> Any:
         leaf = self._matcher.get(name)
-        return Array(self, leaf) if isinstance(leaf, ArrayInfo) else leaf.value
+        return self._lazy(leaf) if isinstance(leaf, ArrayInfo) else leaf.value
 
     def __iter__(self) -> Iterator[str]:
         return (leaf.name for leaf in self.source.leaves)
@@ -47,7 +47,7 @@ class Checkpoint(Mapping[str, Any]):
 
     def tree(self) -> Any:
         """The saved tree, with a lazy `Array` for each array."""
-        return self._tree({a: Array(self, a) for a in self._arrays()})
+        return self._tree({a: self._lazy(a) for a in self._arrays()})
 
     def read(self) -> Any:
         """The saved tree, with every array read into NumPy."""
@@ -75,6 +75,10 @@ class Checkpoint(Mapping[str, Any]):
         outs = buffers.allocate(forms, self.path)
         self.source.read([Request(*boxed, out) for boxed, out in zip(boxes, outs)], meter)
         return outs
+
+    def _lazy(self, info: ArrayInfo) -> "Array":
+        # NumPy's stubs demand __array_ufunc__, but without one a ufunc reads through __array__.
+        return Array(self, info)  # type: ignore[abstract]
 
     def _arrays(self) -> list[ArrayInfo]:
         return [leaf for leaf in self.source.leaves if isinstance(leaf, ArrayInfo)]

@@ -1,6 +1,7 @@
 """The element types of the format, by name."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -45,6 +46,14 @@ def name_of(dtype: np.dtype, where: str) -> str:
     if name not in ITEMSIZE:
         raise UnsupportedError(f"{where}: arrays of dtype {dtype} can't be stored")
     return name
+
+
+def name_of_asked(dtype: Any, where: str) -> str:
+    """For a dtype as a user wrote it: a name, a scalar type or a dtype."""
+    try:
+        return name_of(np.dtype(dtype), where)
+    except TypeError as cause:
+        raise UnsupportedError(f"{where}: {dtype!r} isn't a dtype that can be stored") from cause
 
 
 @functools.cache

@@ -2,11 +2,11 @@
 
 import difflib
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from weft_orbax.core.leaves import Leaf, Value
 from weft_orbax.core.tree import KeyName, Path, dotted, names
-from weft_orbax.errors import MismatchError, MissingLeafError
+from weft_orbax.errors import MismatchError, MissingLeafError, UnsupportedError
 
 
 def is_empty(leaf: Leaf) -> bool:
@@ -50,6 +50,8 @@ class Matcher:
 
     def get(self, name: str | tuple[KeyName, ...]) -> Leaf:
         """The leaf with this dotted name, or this tuple of keys."""
+        if not isinstance(name, Hashable):
+            raise UnsupportedError(f"{self._where}: {name!r} is no name or tuple of keys")
         leaf = self.named(name) if isinstance(name, str) else self._by_keys.get(name)
         if leaf is None:
             close = difflib.get_close_matches(str(name), self._by_name, n=1)

@@ -75,9 +75,9 @@ def place(shape: Shape, domains: Iterable[tuple[Box, int]], where: str) -> Place
 
 
 @functools.lru_cache(maxsize=1024)
-def everywhere(shape: Shape, ranks: int = 1) -> Placement:
-    """The placement of an array that every process holds whole."""
-    return place(shape, [(geometry.whole(shape), rank) for rank in range(ranks)], "")
+def on_first(shape: Shape) -> Placement:
+    """The placement of an array that rank 0 writes whole."""
+    return place(shape, [(geometry.whole(shape), 0)], "")
 
 
 def balance(arrays: Sequence[tuple[Placement, int]], ranks: int) -> list[np.ndarray]:

@@ -18,7 +18,7 @@ def save_leaves(
     meter = Meter(to.options.progress)
     with meter.phase("plan"):
         placed = [
-            (leaf, placement.everywhere(leaf.shape) if isinstance(leaf, ArrayInfo) else None)
+            (leaf, placement.on_first(leaf.shape) if isinstance(leaf, ArrayInfo) else None)
             for leaf, _ in leaves
         ]
         plan = make_plan(placed, 1, to.options, to.final.path, metadata)

@@ -2,15 +2,17 @@
 
 import json
 
+from weft_orbax.core import marker, outline
 from weft_orbax.errors import CorruptError
 from weft_orbax.storage import Folder
 
 STEP_FILE = "_CHECKPOINT_METADATA"
+SHARDINGS_FILE = "_sharding"
 COMMIT_FILE = "commit_success.txt"
 """Where Orbax can't rename, it takes a directory for unfinished until this is in it."""
-SIGNS = (".metadata", COMMIT_FILE)
+SIGNS = (marker.NAME, COMMIT_FILE)
 """The files that tell DCP's trainers and Orbax that a checkpoint is complete."""
-SIDE_FILES = frozenset({*SIGNS, STEP_FILE, "_METADATA", "_sharding"})
+SIDE_FILES = frozenset({*SIGNS, STEP_FILE, outline.FILE, SHARDINGS_FILE})
 DRAFT_SUFFIX = ".orbax-checkpoint-tmp"
 """Orbax doesn't take a directory with this in its name for a step."""
 

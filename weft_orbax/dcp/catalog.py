@@ -13,15 +13,15 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from weft_orbax.core import names, tree
+from weft_orbax.core import marker, names, tree
 from weft_orbax.core.geometry import Shape
 from weft_orbax.core.leaves import ArrayInfo, Leaf, Value
 from weft_orbax.core.mapping import Mapping
 from weft_orbax.core.options import WORKER_BYTES, Options
 from weft_orbax.core.source import Source
-from weft_orbax.dcp import marker, tensors
+from weft_orbax.dcp import tensors
 from weft_orbax.dcp.stock import StockSource
-from weft_orbax.errors import MismatchError, UnsupportedError, storage_errors
+from weft_orbax.errors import UnsupportedError, storage_errors
 from weft_orbax.sources import open_source
 from weft_orbax.storage import PathLike
 
@@ -47,10 +47,7 @@ def open_view(
     if marker.is_stock(folder):
         with storage_errors(f"reading {folder.path}"):
             if folder.stat(names.ROOT):
-                raise MismatchError(
-                    f"{folder.path}: holds both our checkpoint and stock DCP's, and either may be "
-                    f"the newer; remove {names.ROOT} or {marker.NAME} to load the other"
-                )
+                raise marker.both_error(folder)
         source = StockSource(path, options, allow_pickle)
     else:
         source = open_source(path, options)

@@ -17,7 +17,8 @@ from weft_orbax.core.matching import Matcher
 from weft_orbax.core.options import Options
 from weft_orbax.core.source import Source
 from weft_orbax.core.stats import Meter, Stats
-from weft_orbax.dcp import catalog, fill, marker, replicas, scalars, tensors
+from weft_orbax.dcp import catalog, fill, replicas, scalars, tensors
+from weft_orbax.dcp.addressed import Addressed
 from weft_orbax.dcp.fill import Target
 from weft_orbax.errors import AbortedError, MismatchError, UnsupportedError, WeftError
 from weft_orbax.storage import PathLike
@@ -37,7 +38,7 @@ class _Rank(NamedTuple):
     """Its rank in the group that spreads replicas, and that group's size."""
 
 
-class WeftStorageReader(StorageReader):
+class WeftStorageReader(Addressed, StorageReader):
     """Loads our checkpoints, stock DCP's and safetensors. See docs/pytorch.md."""
 
     def __init__(
@@ -61,17 +62,6 @@ class WeftStorageReader(StorageReader):
         self.stats = Stats()
         """Of this rank's last load."""
         self._state: _Opened | WeftError = UnsupportedError("call read_metadata first")
-
-    @property
-    def checkpoint_id(self) -> PathLike | None:
-        return self.path
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
-        return marker.is_supported(checkpoint_id)
-
-    def reset(self, checkpoint_id: PathLike | None = None) -> None:
-        self.path = checkpoint_id or self.path
 
     @property
     def _opened(self) -> _Opened:

@@ -14,13 +14,13 @@ import torch
 import zstandard
 from blake3 import blake3
 
-from weft_orbax.core import dtypes, envelope, geometry, placement, tree, workers
+from weft_orbax.core import dtypes, envelope, geometry, marker, placement, tree, workers
 from weft_orbax.core.geometry import Box
 from weft_orbax.core.leaves import ArrayInfo, Leaf, Value
 from weft_orbax.core.options import Options
 from weft_orbax.core.source import Request, check_fingerprint
 from weft_orbax.core.stats import Meter
-from weft_orbax.dcp import marker, outline, pickles, tensors
+from weft_orbax.dcp import outline, pickles, tensors
 from weft_orbax.errors import (
     CorruptError,
     MismatchError,

@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from weft_orbax.core import marker
 from weft_orbax.core.commit import Destination, Receipt, commit
 from weft_orbax.core.leaves import ArrayInfo, Leaf, Sharding, Value
 from weft_orbax.core.options import Options
@@ -25,7 +26,8 @@ from weft_orbax.core.placement import Placement
 from weft_orbax.core.plan import Plan, make_plan
 from weft_orbax.core.stats import Meter, Stats
 from weft_orbax.core.write import Shard, Writer
-from weft_orbax.dcp import marker, outline, pickles, tensors
+from weft_orbax.dcp import outline, pickles, tensors
+from weft_orbax.dcp.addressed import Addressed
 from weft_orbax.dcp.outline import Outline
 from weft_orbax.dcp.shardings import sharding_of
 from weft_orbax.errors import MismatchError, UnsupportedError
@@ -54,7 +56,7 @@ class _Pending(NamedTuple):
     meter: Meter
 
 
-class WeftStorageWriter(StorageWriter):
+class WeftStorageWriter(Addressed, StorageWriter):
     """Saves to `path`, or to the `checkpoint_id` of each save. See docs/pytorch.md."""
 
     def __init__(
@@ -71,17 +73,6 @@ class WeftStorageWriter(StorageWriter):
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_pending": None}
-
-    @property
-    def checkpoint_id(self) -> PathLike | None:
-        return self.path
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
-        return marker.is_supported(checkpoint_id)
-
-    def reset(self, checkpoint_id: PathLike | None = None) -> None:
-        self.path = checkpoint_id or self.path
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._is_coordinator, self._rank = is_coordinator, kwargs.get("rank", 0)

@@ -9,7 +9,8 @@ from typing import Any
 import orbax.checkpoint as ocp
 from etils import epath
 
-from weft_orbax.core import names
+from weft_orbax.core import names, steps
+from weft_orbax.core.outline import FILE as OUTLINE_FILE
 from weft_orbax.core.stats import Stats
 from weft_orbax.errors import ExistsError, UnsupportedError, storage_errors
 from weft_orbax.orbax import outline, stock
@@ -17,7 +18,7 @@ from weft_orbax.orbax.group import Group
 from weft_orbax.orbax.handler import WeftCheckpointHandler, WeftRestore, WeftSave
 from weft_orbax.orbax.rename import SyncedRename
 
-_STEP_FILES = {"_CHECKPOINT_METADATA", "commit_success.txt"}
+_STEP_FILES = {steps.STEP_FILE, steps.COMMIT_FILE}
 
 
 class WeftCheckpointer:
@@ -102,8 +103,8 @@ class WeftCheckpointer:
             was_stock = stock.is_stock(path, self.handler.options)
             files, folders = folder.list()
             # A manager would go on restoring the items of a step, if they were left.
-            of_items = "_CHECKPOINT_METADATA" in files and names.ROOT not in files
-            outlines = [file for file in files if file == outline.FILE]
+            of_items = steps.STEP_FILE in files and names.ROOT not in files
+            outlines = [file for file in files if file == OUTLINE_FILE]
             stale = [*files, *folders] if was_stock or of_items else outlines
         save = self.handler.begin(path, args)
 
@@ -114,12 +115,12 @@ class WeftCheckpointer:
                 outline.write(folder)
                 store = ocp.metadata.metadata_store(enable_write=True, blocking_write=True)
                 store.update(
-                    path / "_CHECKPOINT_METADATA",
+                    path / steps.STEP_FILE,
                     item_handlers=self.handler.typestr(),
                     custom_metadata=custom_metadata,
                     commit_timestamp_nsecs=time.time_ns(),
                 )
-                folder.replace("commit_success.txt", b"")
+                folder.replace(steps.COMMIT_FILE, b"")
             if self._async_options.post_finalization_callback:
                 self._async_options.post_finalization_callback()
             return ""

@@ -42,7 +42,12 @@ class WeftCheckpointHandler(ocp.AsyncCheckpointHandler):
         return save
 
     async def async_save(self, directory: epath.Path, args: Any) -> list[Any]:
-        return [self.begin(directory, args).start()]
+        try:
+            save = self.begin(directory, args)
+        except Exception:
+            saving.wait_for_directory()
+            raise
+        return [save.start()]
 
     def save(self, directory: epath.Path, args: Any) -> None:
         self.begin(directory, args).run()

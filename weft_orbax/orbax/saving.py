@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import enum
 import traceback
 from collections.abc import Iterator, Sequence
@@ -40,6 +41,13 @@ _CANCELLED = (asyncio.CancelledError, concurrent.futures.CancelledError)
 def final_path(path: PathLike) -> str:
     """Where Orbax's temporary directory will be once it has been renamed."""
     return "/".join(part.split(ocp.utils.TMP_DIR_SUFFIX)[0] for part in str(path).split("/"))
+
+
+def wait_for_directory() -> None:
+    """For a refused save. Orbax goes on making its directory, and a retry would race with it."""
+    # The wait is bounded, since Orbax gives no signal if it couldn't make the directory.
+    with contextlib.suppress(Exception):
+        ocp.future.CommitFutureAwaitingContractedSignals(asyncio.sleep(0), timeout_secs=5).result()
 
 
 def _refuse_rename(to: Destination) -> None:
@@ -235,15 +243,17 @@ def _describe(path: Path, leaf: Any, args: Any, group: Group) -> tuple[Leaf, Pla
             else leaf,
         )
         if isinstance(info, ArrayInfo):
-            held = placement.everywhere(info.shape, group.size)
+            # Not spread over the processes: if theirs differ, that would save a mix of them.
+            held = placement.on_first(info.shape)
     if args is not None and not isinstance(args, ocp.SaveArgs):
         raise UnsupportedError(f"{info.name}: its save args are {args!r}, not a SaveArgs")
     if args is not None and args.dtype is not None:
-        dtype = np.dtype(args.dtype)
+        dtype = dtypes.name_of_asked(args.dtype, info.name)
         if isinstance(info, ArrayInfo) and not info.prng:
-            info = msgspec.structs.replace(info, dtype=dtypes.name_of(dtype, info.name))
+            info = msgspec.structs.replace(info, dtype=dtype)
         elif isinstance(leaf, int | float | complex):
-            info = Value(path, casts.convert(np.asarray(leaf), dtype).item())
+            cast = casts.convert(np.asarray(leaf), dtypes.numpy_dtype(dtype, info.name))
+            info = Value(path, cast.item())
         else:
             raise UnsupportedError(f"{info.name}: SaveArgs can't cast this leaf to {dtype}")
     return info, held, data

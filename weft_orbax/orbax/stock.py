@@ -4,12 +4,12 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
-from weft_orbax.core import names
+from weft_orbax.core import names, outline
 from weft_orbax.core.options import Options
 from weft_orbax.errors import MismatchError, storage_errors
 from weft_orbax.storage import PathLike
 
-_STOCK_FILES = {"_METADATA", "checkpoint", "manifest.ocdbt"}
+_STOCK_FILES = {outline.FILE, "checkpoint", "manifest.ocdbt"}
 
 
 def is_stock(directory: PathLike, options: Options) -> bool:

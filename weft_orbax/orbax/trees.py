@@ -7,7 +7,7 @@ import jax
 
 from weft_orbax.core import tree
 from weft_orbax.core.tree import Key, Path
-from weft_orbax.errors import MismatchError
+from weft_orbax.errors import MismatchError, UnsupportedError
 
 
 def is_empty(node: Any) -> bool:
@@ -32,7 +32,10 @@ def path_of(keypath: Sequence[Any]) -> Path:
 
 def flatten(state: Any) -> tuple[list[Path], list[Any], Any]:
     """Paths, leaves and structure. None and empty containers count as leaves."""
-    flat, structure = jax.tree_util.tree_flatten_with_path(state, is_leaf=is_empty)
+    try:
+        flat, structure = jax.tree_util.tree_flatten_with_path(state, is_leaf=is_empty)
+    except ValueError as cause:  # Such as a dict with keys that don't sort.
+        raise UnsupportedError(f"JAX can't flatten the tree: {cause}") from cause
     return [path_of(keys) for keys, _ in flat], [leaf for _, leaf in flat], structure
 
 

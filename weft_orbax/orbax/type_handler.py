@@ -13,6 +13,7 @@ import orbax.checkpoint as ocp
 from weft_orbax.core import matching
 from weft_orbax.core.leaves import Leaf
 from weft_orbax.core.options import Options
+from weft_orbax.core.outline import keys_of
 from weft_orbax.core.source import Source
 from weft_orbax.core.stats import Meter, Stats
 from weft_orbax.errors import UnsupportedError, located
@@ -93,7 +94,7 @@ class WeftTypeHandler(ocp.type_handlers.TypeHandler):
         source = open_source(directory, self.options)
         # Only dotted names come here. Leaves that share one come in the order of their keys.
         named = collections.defaultdict(list)
-        for leaf in sorted(source.leaves, key=outline.keys_of, reverse=True):
+        for leaf in sorted(source.leaves, key=keys_of, reverse=True):
             if not matching.is_empty(leaf):
                 named[leaf.name].append(leaf)
         missing = [_unsaved(info) for info in infos if info.name not in named]

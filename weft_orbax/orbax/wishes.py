@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import functools
 from typing import Any
 
 import jax
@@ -98,11 +99,10 @@ def wish_for(leaf: Leaf, target: Any, args: Any, rules: Rules) -> Wish | Value:
     else:
         raw_target = isinstance(target, jax.Array | jax.ShapeDtypeStruct)
         wish.prng = array.prng if kind is jax.Array and not raw_target else None
+        if wish.prng:
+            _key_dtype(wish.prng)
         if dtype is not None:
-            wish.dtype, wish.explicit = (
-                dtypes.name_of(np.dtype(dtype), leaf.name),
-                asked is not None,
-            )
+            wish.dtype, wish.explicit = dtypes.name_of_asked(dtype, leaf.name), asked is not None
         elif kind in _SCALARS:
             wish.dtype = _SCALARS[kind]
     wish.shape = (
@@ -139,15 +139,22 @@ def _as_array(leaf: Value, kind: Any) -> tuple[ArrayInfo, np.ndarray]:
 
 
 def _is_key(dtype: Any) -> bool:
-    return not isinstance(dtype, np.dtype | None) and jax.dtypes.issubdtype(
-        dtype, jax.dtypes.prng_key
-    )
+    plain = isinstance(dtype, np.dtype | str | None)
+    return not plain and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+@functools.cache
+def _key_dtype(impl: str) -> Any:
+    try:
+        return jax.eval_shape(lambda: jax.random.key(0, impl=impl)).dtype
+    except ValueError as cause:
+        raise Misfit(f"its keys are of {impl!r}, unknown here; restore it to NumPy") from cause
 
 
 def _fit_keys(wish: Wish, keys: Any) -> Shape | None:
     """Checks a target of typed keys, and gives the shape of its data."""
     array, dtype, shape = wish.array, keys.dtype, getattr(keys, "shape", None)
-    saved = array.prng and jax.eval_shape(lambda: jax.random.key(0, impl=array.prng)).dtype
+    saved = array.prng and _key_dtype(array.prng)
     if saved != dtype:
         raise Misfit(f"saved as {saved or array}, target is {dtype}")
     wish.prng = array.prng

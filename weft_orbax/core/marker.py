@@ -1,8 +1,8 @@
-"""The `.metadata` file. Trainers look for one to tell that a step is there."""
+"""DCP's `.metadata` file. Trainers look for one to tell that a step is there."""
 
 from weft_orbax.core import names
-from weft_orbax.errors import ExistsError, UnsupportedError, storage_errors
-from weft_orbax.storage import Folder, PathLike, open_folder
+from weft_orbax.errors import ExistsError, MismatchError, storage_errors
+from weft_orbax.storage import Folder
 
 NAME = ".metadata"
 # No pickle starts with "#", so the stock reader fails on the first byte.
@@ -29,9 +29,9 @@ def refuse_stock(folder: Folder, advice: str) -> None:
         raise ExistsError(f"{folder.path}: a stock DCP checkpoint is here already; {advice}")
 
 
-def is_supported(path: PathLike) -> bool:
-    try:
-        open_folder(path)
-    except UnsupportedError:
-        return False
-    return True
+def both_error(folder: Folder) -> MismatchError:
+    """For a folder with our root and stock's metadata, as when stock DCP has saved over ours."""
+    return MismatchError(
+        f"{folder.path}: holds both our checkpoint and stock DCP's, and either may be the newer; "
+        f"remove {names.ROOT} or {NAME} to load the other"
+    )
