@@ -84,7 +84,7 @@ def relocate(folder):
 
 
 def make(folder):
-    folder.mkdir(exist_ok=True)
+    folder.mkdir()  # Fails on the committed fixtures, which must never be written again.
     run_processes(save_alone, 1, folder)
     run_processes(save_to_store, 1, folder / "store", "first", [1])
     run_processes(save_to_store, 1, folder / "store", "second", [1, 2])

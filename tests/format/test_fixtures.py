@@ -45,8 +45,8 @@ def test_the_plain_reader_decodes_the_fixtures():
 
 
 def test_the_plain_reader_decodes_what_each_adapter_writes_now(tmp_path):
-    make_fixtures.make(tmp_path)
-    assert_plainly_whole(tmp_path)
+    make_fixtures.make(tmp_path / "new")
+    assert_plainly_whole(tmp_path / "new")
 
 
 @pytest.mark.parametrize("name", EXPECTED)
