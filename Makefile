@@ -38,7 +38,7 @@ bench: .venv/.full
 
 bench-gpu: .venv/.full
 	$(BIN)/python -m benchmarks.accelerator
-	$(BIN)/python -m benchmarks.dcp --device cuda
+	$(BIN)/python -m benchmarks.cuda
 
 kills: .venv/.full
 	$(BIN)/python -m tests.store.kills 200

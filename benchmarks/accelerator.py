@@ -2,8 +2,6 @@
 
 import argparse
 import functools
-import os
-import tempfile
 from unittest import mock
 
 import jax
@@ -12,33 +10,40 @@ from benchmarks import harness, limits, rounds, workloads
 from weft_orbax.orbax import snapshot
 
 
-def without_room(*arguments):
+def without_room(*arguments, **keywords):
     with mock.patch.object(snapshot, "memory_stats", lambda device: {}):
-        return rounds.manager_round("weft", *arguments)
+        return rounds.manager_round("weft", *arguments, **keywords)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gigabytes", type=float, default=6)
-    values = workloads.large(parser.parse_args().gigabytes)
+    parser.add_argument("--gigabytes", type=float, default=6.4)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
     mesh = (jax.device_count(),)
-    targets = {"restore": workloads.on_devices(values, mesh, abstract=True)}
-    arguments = workloads.on_devices(values, mesh), targets, values
-    contenders = {
-        who: functools.partial(rounds.manager_round, who, *arguments) for who in ("stock", "weft")
-    }
-    contenders["weft, no device snapshot"] = functools.partial(without_room, *arguments)
+    state = workloads.on_devices(workloads.layers(arguments.gigabytes), mesh)
+    target = workloads.on_devices(state, mesh, abstract=True)
+    runs = {who: functools.partial(rounds.manager_round, who) for who in ("stock", "weft")}
+    runs["weft, no room"] = without_room
     rows = []
-    for folder in (os.environ.get("WEFT_BENCH_DIR", tempfile.gettempdir()), "/dev/shm"):
-        with mock.patch.dict(os.environ, WEFT_BENCH_DIR=folder):
-            limits.main()
-            results = harness.paired(contenders, 3)
+    for medium, cold in harness.accelerator_media():
+        limits.main(f"limits-{medium}")
+        targets = dict.fromkeys(["restore", *cold], target)
+        contenders = {
+            who: functools.partial(run, state, targets, state, cold=cold)
+            for who, run in runs.items()
+        }
+        results = harness.paired(contenders, arguments.rounds)
         rows += [
-            {"device": jax.devices()[0].device_kind, "folder": folder, "figure": figure}
-            | {who: harness.median(results, who, figure) for who in contenders}
-            | {"x stock": harness.speedup(results, "stock", "weft", figure)}
-            for figure in ("blocked", "save", "restore")
+            harness.announce(
+                {"medium": medium, "figure": figure}
+                | {who: harness.median(results, who, figure) for who in runs}
+                | {"x stock": harness.speedup(results, "stock", "weft", figure)}
+                | {"x stock, no room": harness.speedup(results, "stock", "weft, no room", figure)}
+            )
+            for figure in ("blocked", "save", *targets, "size")
         ]
+    print(f"{jax.devices()[0].device_kind}, {rounds.raw_bytes(state) / 1e9:.2f} GB")
     harness.report("accelerator", rows)
 
 

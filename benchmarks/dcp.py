@@ -50,7 +50,7 @@ def settle():
         torch.cuda.synchronize()
 
 
-def round_trip(state, target, writer, reader):
+def round_trip(state, target, writer, reader, cold=("cold load",)):
     """A save is timed until its files and their directory are durable."""
     figures, raw = {}, sum(tensor.nbytes for tensor in state.values())
     for tensor in target.values():
@@ -60,13 +60,12 @@ def round_trip(state, target, writer, reader):
         with harness.timed(figures, "save", raw):
             dcp.save({"state": state}, storage_writer=writer(path))
             harness.make_durable(path)
-        with harness.timed(figures, "load", raw):
-            dcp.load({"state": target}, storage_reader=reader(path))
-            settle()
-        harness.drop_cache(path)
-        with harness.timed(figures, "cold load", raw):
-            dcp.load({"state": target}, storage_reader=reader(path))
-            settle()
+        for name in ("load", *cold):
+            if name in cold:
+                harness.drop_cache(path)
+            with harness.timed(figures, name, raw):
+                dcp.load({"state": target}, storage_reader=reader(path))
+                settle()
         figures["bytes"] = harness.disk_bytes(path)
     assert all(torch.equal(state[name], target[name]) for name in state)
     return figures
@@ -151,30 +150,20 @@ def staging(label, state, rounds, device):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--states", nargs="+", choices=STATES, default=list(STATES))
-    parser.add_argument(
-        "--copies", type=int, default=1, help="enlarge each state with rotated copies of it"
-    )
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is")
 
     rows, blocking = [], []
     for key in args.states:
         label, make = STATES[key]
-        # Rotated, since we would store equal copies only once.
-        state = {
-            f"{copy}.{name}": tensor.to(args.device).roll(copy)
-            for name, tensor in make().items()
-            for copy in range(args.copies)
-        }
+        state = make()
         label += f", {sum(tensor.nbytes for tensor in state.values()) / 1e6:,.0f} MB"
         rows += throughput(label, state, args.rounds, many_small=key == "small")
-        blocking += staging(label, state, args.rounds, args.device)
-    suffix = "" if args.device.type == "cpu" else f"-{args.device.type}"
-    harness.report(f"dcp{suffix}", rows)
-    harness.report(f"dcp-staging{suffix}", blocking)
+        blocking += staging(label, state, args.rounds, torch.device("cpu"))
+    harness.report("dcp", rows)
+    harness.report("dcp-staging", blocking)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -18,6 +19,7 @@ from rich.table import Table
 
 RESULTS = Path(__file__).parent.parent / "build" / "results"
 _NEEDS_NO_WARM_UP = 12  # Seconds in a round, beside which first-call costs vanish.
+_TOUCHED = 2.5  # Times the state's size.
 
 
 @contextlib.contextmanager
@@ -33,6 +35,15 @@ def scratch():
         shutil.rmtree(path)
 
 
+def accelerator_media():
+    """Points `scratch` at tmpfs, then at the disk. Gives each one's name and its cold figures."""
+    # A virtual machine that was given an accelerator keeps all its memory.
+    with mock.patch(f"{__name__}._TOUCHED", 0):
+        with mock.patch.dict(os.environ, WEFT_BENCH_DIR="/dev/shm"):
+            yield "tmpfs", []
+        yield "disk", ["cold load"]
+
+
 @contextlib.contextmanager
 def timed(figures, name, memory=0):
     """Puts the block's wall time in `figures[name]`. `memory` is the size of its state.
@@ -41,7 +52,7 @@ def timed(figures, name, memory=0):
     what the work does. Touching some first spares every contender that lottery.
     """
     gc.collect()
-    np.empty(int(min(2.5 * memory, psutil.virtual_memory().free / 2)), np.uint8)[::4096] = 0
+    np.empty(int(min(_TOUCHED * memory, psutil.virtual_memory().free / 2)), np.uint8)[::4096] = 0
     start = time.perf_counter()
     yield
     figures[name] = time.perf_counter() - start

@@ -32,10 +32,18 @@ def check(restored, values):
     """Every bit is compared, outside the timing."""
     for actual, expected in zip(jax.tree.leaves(restored), jax.tree.leaves(values), strict=True):
         kind = f"u{expected.itemsize}"
-        shards = getattr(actual, "addressable_shards", None)
-        for index, data in [(s.index, s.data) for s in shards] if shards else [(..., actual)]:
-            if not np.array_equal(np.asarray(data).view(kind), expected[index].view(kind)):
-                raise AssertionError("a restored array differs from the saved one")
+        if isinstance(expected, jax.Array):
+            same = jax.numpy.array_equal(actual.view(kind), expected.view(kind))
+        else:
+            shards = getattr(actual, "addressable_shards", None)
+            same = all(
+                np.array_equal(np.asarray(data).view(kind), expected[index].view(kind))
+                for index, data in (
+                    [(s.index, s.data) for s in shards] if shards else [(..., actual)]
+                )
+            )
+        if not same:
+            raise AssertionError("a restored array differs from the saved one")
 
 
 def _restore_args(contender, target):

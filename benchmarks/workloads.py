@@ -48,6 +48,19 @@ def large(gigabytes):
     return {f"w{i}": first * np.float32(1 + i / 1000) for i in range(round(gigabytes * 4))}
 
 
+def layers(gigabytes):
+    """The float32 layers of a transformer 2,048 wide, no two tiles of which are equal."""
+    shapes = dict.fromkeys("qkvo", (2048, 2048)) | dict.fromkeys(("gate", "up"), (2048, 5632))
+    shapes |= {"down": (5632, 2048), "norm1": (2048,), "norm2": (2048,)}
+    first = {name: normal(shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+    count = round(gigabytes * 1e9 / sum(array.nbytes for array in first.values()))
+    return {
+        f"layer{i}_{name}": array * np.float32(1 + i / 1000)
+        for i in range(count)
+        for name, array in first.items()
+    }
+
+
 def on_devices(tree, mesh_shape, abstract=False):
     """Splits each array's leading axes over the mesh's axes, where they divide."""
     import jax

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 
 import pytest
 import torch
@@ -11,6 +12,14 @@ from torch.utils._pytree import tree_map_only
 from weft_orbax.dcp import WeftStorageReader, WeftStorageWriter
 
 single_process = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+# DCP's own planner fails on the sub-byte integers and the `bits` types.
+DTYPES = {
+    name: dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+    and re.fullmatch(r"bool|u?int(8|\d\d)|b?(float|complex).*", name := str(dtype).split(".")[1])
+}
 
 
 def save(state, path, planner=None, **options):

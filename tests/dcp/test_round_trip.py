@@ -1,7 +1,6 @@
 import collections
 import logging
 import random
-import re
 import subprocess
 import sys
 
@@ -14,6 +13,7 @@ from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from
 
 import weft_orbax as weft
 from tests.dcp.support import (
+    DTYPES,
     Payload,
     Wrapped,
     assert_same,
@@ -27,14 +27,6 @@ from tests.dcp.support import (
 from weft_orbax.dcp import WeftStorageReader, WeftStorageWriter
 
 pytestmark = single_process
-
-# DCP's own planner fails on the sub-byte integers and the `bits` types.
-DTYPES = {
-    name: dtype
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype)
-    and re.fullmatch(r"bool|u?int(8|\d\d)|b?(float|complex).*", name := str(dtype).split(".")[1])
-}
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
@@ -234,16 +226,6 @@ def test_targets_off_the_host_fill_through_bounded_buffers(tmp_path, monkeypatch
     load({name: Wrapped(tensor) for name, tensor in inner.items()}, tmp_path, memory_limit=32 << 20)
     assert_same(inner, state | {"small": state["small"].bfloat16()})
     assert 0 < sum(sizes) <= 16 << 20
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_round_trip(tmp_path):
-    state = {"big": randn(5000, 2100), "strided": randn(64, 32).bfloat16().t(), "n": torch.ones(())}
-    save({name: tensor.cuda() for name, tensor in state.items()}, tmp_path)
-    target = {name: torch.zeros_like(tensor, device="cuda") for name, tensor in state.items()}
-    load(target, tmp_path, memory_limit=32 << 20)
-    assert_same({name: tensor.cpu() for name, tensor in target.items()}, state)
 
 
 def test_bad_arguments():

@@ -6,6 +6,7 @@ import tracemalloc
 import jax
 import numpy as np
 import pytest
+from jax.experimental.layout import Format, Layout
 
 import weft_orbax as weft
 from tests.fixtures.arrays import (
@@ -108,3 +109,55 @@ def test_a_shard_larger_than_the_memory_limit_streams_to_its_device(tmp_path):
     for name, expected in values.items():
         assert restored[name].sharding == target[name].sharding
         assert_shards(restored[name], expected)
+
+
+def test_awkward_leaves(tmp_path):
+    values = {
+        "zero_d": random_bits((), "bfloat16"),
+        "empty": random_bits((0, 3), "float32"),
+        "odd_nibbles": random_bits((7, 3), "int4"),
+        "column_major": random_bits((300, 200), "float32"),
+        "offloaded": random_bits((300, 200), "float32", 1),
+    }
+    everywhere = sharding((DEVICES,))
+    state = {name: put(array, everywhere) for name, array in values.items()}
+    state["column_major"] = jax.device_put(
+        state["column_major"], Format(Layout((1, 0)), everywhere)
+    )
+    state["offloaded"] = put(values["offloaded"], everywhere.with_memory_kind("pinned_host"))
+    key = jax.random.key(5)
+    with weft.WeftCheckpointer() as checkpointer:
+        for step in "12":  # Only the second may be copied on the device.
+            checkpointer.save(tmp_path / step, state | {"key": key})
+            restored = checkpointer.restore(tmp_path / step, state | {"key": key})
+            assert restored["key"] == key
+            for name, expected in values.items():
+                assert_shards(restored[name], expected)
+                assert restored[name].sharding == state[name].sharding
+
+
+@pytest.mark.parametrize("kind", ["device", "pinned_host"])
+@pytest.mark.parametrize("room", [0, 1 << 40])
+def test_training_donates_the_state_during_saves(tmp_path, monkeypatch, room, kind):
+    stats = {"bytes_limit": room, "peak_bytes_in_use": 0}
+    monkeypatch.setattr(snapshot, "memory_stats", lambda device: stats)
+    on_device = sharding((DEVICES,), "a")
+    home = on_device.with_memory_kind(kind)
+    if kind != "device" and jax.default_backend() == "cpu":
+        pytest.skip("a CPU device can't offload")
+    train = jax.jit(
+        lambda state: jax.tree.map(lambda x: jax.device_put(x, on_device) + 1, state),
+        donate_argnums=0,
+        out_shardings=home,
+    )
+    state = train({name: put(array, home) for name, array in VALUES.items()})
+    handler, saves = weft.WeftCheckpointHandler(), []
+    handler.save(tmp_path / "first", weft.WeftSave({"step": 0}))
+    for step in range(1, 4):
+        saves.append(handler.begin(tmp_path / str(step), weft.WeftSave(state)))
+        state = train(state)
+    jax.block_until_ready(state)
+    for step, save in enumerate(saves, 1):
+        save.run()
+        expected = {name: array + step for name, array in VALUES.items()}
+        jax.tree.map(assert_same, weft.open(tmp_path / str(step)).read(), expected)
