@@ -1,5 +1,6 @@
 """Deciding, from a small sample, whether a tile is worth storing as a delta."""
 
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -19,16 +20,23 @@ def sketch(planes: np.ndarray) -> np.ndarray:
 
 def best_base(own: np.ndarray, candidates: Iterable[Base]) -> Base | None:
     """The candidate that suits a tile with the sketch `own`, if any pays."""
-    costs = [(_bits(own ^ c.sketch), c) for c in candidates if c.sketch.shape == own.shape]
-    if not costs:
+    fitting = [candidate for candidate in candidates if candidate.sketch.shape == own.shape]
+    if not fitting:
         return None
-    cost, base = min(costs, key=lambda pair: pair[0])
-    return base if cost < _WORTHWHILE * _bits(own) else None
+    whole, *costs = _bits(np.array([own, *[own ^ candidate.sketch for candidate in fitting]]))
+    return fitting[costs.index(min(costs))] if min(costs) < _WORTHWHILE * whole else None
 
 
-def _bits(planes: np.ndarray) -> float:
-    """The entropy of a word, with its planes coded apart."""
-    symbols = planes + 256 * np.arange(len(planes))[:, None]
-    counts = np.bincount(symbols.ravel())
-    shares = counts[counts > 0] / planes.shape[1]
-    return float(-(shares * np.log2(shares)).sum())
+def _bits(sketches: np.ndarray) -> list[float]:
+    """The entropy of each sketch, with its planes coded apart."""
+    count, width, words = sketches.shape
+    symbols = sketches.reshape(-1, words) + np.arange(0, 256 * count * width, 256)[:, None]
+    counts = np.bincount(symbols.ravel(), minlength=256 * count * width)
+    return _bits_by_count(words)[counts].reshape(count, -1).sum(axis=1).tolist()
+
+
+@functools.lru_cache
+def _bits_by_count(words: int) -> np.ndarray:
+    """What a symbol that occurs n times in `words` adds to their entropy."""
+    counts = np.arange(words + 1)
+    return counts * np.log2(words / np.maximum(counts, 1))
