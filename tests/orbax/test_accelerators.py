@@ -18,6 +18,7 @@ from tests.fixtures.arrays import (
     random_bits,
     sharding,
 )
+from weft_orbax.core.write import Shard
 from weft_orbax.orbax import snapshot
 
 MIB = 1 << 20
@@ -161,3 +162,11 @@ def test_training_donates_the_state_during_saves(tmp_path, monkeypatch, room, ki
         save.run()
         expected = {name: array + step for name, array in VALUES.items()}
         jax.tree.map(assert_same, weft.open(tmp_path / str(step)).read(), expected)
+
+
+def test_the_snapshot_of_an_offloaded_array_is_a_copy():
+    offloaded = put(VALUES["w0"], sharding((1,), memory_kind="pinned_host")).addressable_data(0)
+    taken = snapshot.Snapshot([], [Shard(0, ((0, 1024), (0, 1024)), offloaded)], 1 << 30)
+    ((shard,),) = taken.stages()
+    assert_same(shard.data, VALUES["w0"])
+    assert not np.shares_memory(shard.data, np.asarray(offloaded))

@@ -147,7 +147,9 @@ def _to_host(shards: list[Shard], copy: bool) -> list[Shard]:
         while pending and len(moving) < 2:
             batch = pending.popleft()
             arrays = [_data(shard) for shard in batch]
-            moving.append((batch, jax.device_put(arrays, [_pinned(array) for array in arrays])))
+            # An array that is offloaded to pinned memory would otherwise stay the user's buffer.
+            homes = [_pinned(array) for array in arrays]
+            moving.append((batch, jax.device_put(arrays, homes, may_alias=False)))
         batch, pinned = moving.popleft()
         done += [shard._replace(data=np.asarray(array)) for shard, array in zip(batch, pinned)]
     return done
