@@ -50,6 +50,9 @@ def drain(tasks: deque[T], workers: int, work: Callable[[Iterator[T]], None]) ->
     for thread in started:
         thread.join()
     if failures:
+        # Whoever keeps the failure keeps these too, through the closures in its traceback.
+        tasks.clear()
+        del failures[1:]
         raise failures[0]
 
 
