@@ -1,6 +1,7 @@
 """Real processes on jax.distributed, with two devices each."""
 
 import os
+import time
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import weft_orbax as weft
 from tests.fixtures.arrays import abstract, assert_same, assert_shards, put, random_bits, sharding
 from weft_orbax.core import known
+from weft_orbax.core.shelf import Shelf
 
 VALUES = {
     "rows": random_bits((1200, 240), "float32", 1),
@@ -152,3 +154,35 @@ def test_with_no_target_the_saved_sharding_comes_back_where_it_can(processes, sa
     ((devices, restored),) = processes(restore_without_a_target, 1, tmp_path / "saved", devices=1)
     assert devices == 1
     assert_same(restored, values)
+
+
+def lose_packs_to_a_failing_host(rank, path):
+    """Process 1 fails, and removes the save's files, just as process 0 is checking on its packs."""
+    lost = Shelf.lost
+
+    def check_until_lost(shelf):
+        (path / "checking").touch()
+        while not (found := lost(shelf)):
+            time.sleep(0.01)
+        return found
+
+    def fail_once_checking(*_):
+        while not (path / "checking").exists():
+            time.sleep(0.01)
+        raise OSError(28, "No space left on device")
+
+    def save():
+        with weft.WeftCheckpointer() as checkpointer:
+            checkpointer.save(path / "saved", placed(put, {"rows": ["a"]}))
+
+    with pytest.MonkeyPatch.context() as patch:
+        if rank:
+            patch.setattr(os, "writev", fail_once_checking)
+        else:
+            patch.setattr(Shelf, "lost", check_until_lost)
+        return outcome(save)
+
+
+def test_a_host_whose_packs_were_cleaned_up_reports_the_cause(processes, tmp_path):
+    outcomes = processes(lose_packs_to_a_failing_host, 2, tmp_path, framework="jax")
+    assert all("No space left" in str(found) for found in outcomes), outcomes

@@ -145,7 +145,7 @@ class Save:
             # Orbax would take a cancellation for success, and commit the step.
             if isinstance(failure, _CANCELLED):
                 raise AbortedError(f"{self.to.final.path}: the save was cancelled") from failure
-            if isinstance(failure, StorageError | CorruptError):
+            if isinstance(failure, StorageError | CorruptError | AbortedError):
                 group.raise_earlier_failure()
             raise
         finally:
