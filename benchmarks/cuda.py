@@ -47,7 +47,7 @@ def main():
             for figure in ("save", "load", *cold)
         ]
         if medium == "tmpfs":
-            harness.report("cuda-staging", list(staging(label, state, args.rounds, args.device)))
+            harness.report("cuda-staging", list(staging(label, state, args.rounds)))
     harness.report("cuda", rows)
 
 

@@ -124,8 +124,8 @@ def blocked(state, writer, stager):
     return figures
 
 
-def staging(label, state, rounds, device):
-    cuda = device.type == "cuda"
+def staging(label, state, rounds):
+    cuda = any(tensor.is_cuda for tensor in state.values())
     reusing = DefaultStager(StagingOptions(cuda, False, False, cuda))
     rivals = {
         "stock's default": None,
@@ -161,7 +161,7 @@ def main():
         state = make()
         label += f", {sum(tensor.nbytes for tensor in state.values()) / 1e6:,.0f} MB"
         rows += throughput(label, state, args.rounds, many_small=key == "small")
-        blocking += staging(label, state, args.rounds, torch.device("cpu"))
+        blocking += staging(label, state, args.rounds)
     harness.report("dcp", rows)
     harness.report("dcp-staging", blocking)
 

@@ -28,22 +28,20 @@ def raw_bytes(tree):
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
 
+def _same_bits(actual, expected):
+    kind = f"u{expected.itemsize}"
+    if isinstance(expected, jax.Array):  # On the device, which spares an accelerator the transfer.
+        return jax.numpy.array_equal(actual.view(kind), expected.view(kind))
+    shards = getattr(actual, "addressable_shards", None)
+    parts = [(s.data, expected[s.index]) for s in shards] if shards else [(actual, expected)]
+    return all(np.array_equal(np.asarray(a).view(kind), b.view(kind)) for a, b in parts)
+
+
 def check(restored, values):
     """Every bit is compared, outside the timing."""
-    for actual, expected in zip(jax.tree.leaves(restored), jax.tree.leaves(values), strict=True):
-        kind = f"u{expected.itemsize}"
-        if isinstance(expected, jax.Array):
-            same = jax.numpy.array_equal(actual.view(kind), expected.view(kind))
-        else:
-            shards = getattr(actual, "addressable_shards", None)
-            same = all(
-                np.array_equal(np.asarray(data).view(kind), expected[index].view(kind))
-                for index, data in (
-                    [(s.index, s.data) for s in shards] if shards else [(..., actual)]
-                )
-            )
-        if not same:
-            raise AssertionError("a restored array differs from the saved one")
+    pairs = zip(jax.tree.leaves(restored), jax.tree.leaves(values), strict=True)
+    if not all(_same_bits(*pair) for pair in pairs):
+        raise AssertionError("a restored array differs from the saved one")
 
 
 def _restore_args(contender, target):
