@@ -53,21 +53,24 @@ def settle():
 def round_trip(state, target, writer, reader, cold=("cold load",)):
     """A save is timed until its files and their directory are durable."""
     figures, raw = {}, sum(tensor.nbytes for tensor in state.values())
-    for tensor in target.values():
-        tensor.zero_()
     with harness.scratch() as path:
         settle()
         with harness.timed(figures, "save", raw):
             dcp.save({"state": state}, storage_writer=writer(path))
             harness.make_durable(path)
         for name in ("load", *cold):
+            for tensor in target.values():
+                tensor.zero_()
             if name in cold:
                 harness.drop_cache(path)
+            settle()
             with harness.timed(figures, name, raw):
                 dcp.load({"state": target}, storage_reader=reader(path))
                 settle()
+            assert all(
+                torch.equal(state[k].view(torch.uint8), target[k].view(torch.uint8)) for k in state
+            )
         figures["bytes"] = harness.disk_bytes(path)
-    assert all(torch.equal(state[name], target[name]) for name in state)
     return figures
 
 

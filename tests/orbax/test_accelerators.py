@@ -112,7 +112,11 @@ def test_a_shard_larger_than_the_memory_limit_streams_to_its_device(tmp_path):
         assert_shards(restored[name], expected)
 
 
-def test_awkward_leaves(tmp_path):
+# One offloaded leaf rules out copies on the device.
+@pytest.mark.parametrize("kind", ["device", "pinned_host"])
+def test_awkward_leaves(tmp_path, monkeypatch, kind):
+    stats = {"bytes_limit": 1 << 40, "peak_bytes_in_use": 0}
+    monkeypatch.setattr(snapshot, "memory_stats", lambda device: stats)
     values = {
         "zero_d": random_bits((), "bfloat16"),
         "empty": random_bits((0, 3), "float32"),
@@ -125,7 +129,7 @@ def test_awkward_leaves(tmp_path):
     state["column_major"] = jax.device_put(
         state["column_major"], Format(Layout((1, 0)), everywhere)
     )
-    state["offloaded"] = put(values["offloaded"], everywhere.with_memory_kind("pinned_host"))
+    state["offloaded"] = put(values["offloaded"], everywhere.with_memory_kind(kind))
     key = jax.random.key(5)
     with weft.WeftCheckpointer() as checkpointer:
         for step in "12":  # Only the second may be copied on the device.
