@@ -37,7 +37,7 @@ def scratch():
 
 def accelerator_media():
     """Points `scratch` at tmpfs, then at the disk. Gives each one's name and its cold figures."""
-    # A virtual machine that was given an accelerator keeps all its memory.
+    # Touching memory would add seconds to each timing, on a machine that is paid for by the minute.
     with mock.patch(f"{__name__}._TOUCHED", 0):
         with mock.patch.dict(os.environ, WEFT_BENCH_DIR="/dev/shm"):
             yield "tmpfs", []
